@@ -1,0 +1,158 @@
+//! The words of the lock, as types.
+
+use std::ops::{Add, Sub};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::bounds;
+
+/// A span of time, as clients give it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Millis(pub u32);
+
+impl Millis {
+    pub const ZERO: Self = Self(0);
+    pub const MAX: Self = Self(u32::MAX);
+
+    #[inline]
+    pub const fn micros(self) -> u64 {
+        self.0 as u64 * 1000
+    }
+
+    /// Rounds down, and saturates.
+    #[inline]
+    pub fn from_micros(micros: u64) -> Self {
+        u32::try_from(micros / 1000).map_or(Self::MAX, Self)
+    }
+}
+
+/// Microseconds on a clock that starts at Unix time and then never steps.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Instant(pub u64);
+
+impl Instant {
+    pub const NEVER: Self = Self(u64::MAX);
+
+    #[inline]
+    pub fn micros_since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+impl Add<Millis> for Instant {
+    type Output = Self;
+
+    #[inline]
+    fn add(self, span: Millis) -> Self {
+        Self(self.0.saturating_add(span.micros()))
+    }
+}
+
+impl Sub for Instant {
+    type Output = Millis;
+
+    /// Rounds down, and is zero if `earlier` is in fact later.
+    #[inline]
+    fn sub(self, earlier: Self) -> Millis {
+        Millis::from_micros(self.micros_since(earlier))
+    }
+}
+
+/// Names one grant. Each is larger than all before it.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Token(pub u64);
+
+/// How many holders a request will share a name with, itself included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Limit(pub u32);
+
+impl Limit {
+    /// Marks a hold that has ended but keeps everyone out for a while longer.
+    pub const CLOSED: Self = Self(0);
+    pub const EXCLUSIVE: Self = Self(1);
+    pub const SHARED: Self = Self(u32::MAX);
+
+    pub fn is_valid(self) -> bool {
+        self.0 <= bounds::PERMITS || self == Self::SHARED
+    }
+}
+
+impl std::fmt::Display for Limit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::CLOSED => f.write_str("closed"),
+            Self::EXCLUSIVE => f.write_str("exclusive"),
+            Self::SHARED => f.write_str("shared"),
+            Self(permits) => write!(f, "limit {permits}"),
+        }
+    }
+}
+
+/// Bytes that several indexes share.
+pub type Bytes = Arc<[u8]>;
+
+/// One unit of work, the same across the locks that it takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owner<'a>(pub &'a [u8]);
+
+/// A numbered keyspace. Equal names in two of them are different locks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Db(pub u32);
+
+/// Identifies a lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key<'a> {
+    pub db: Db,
+    pub name: &'a [u8],
+}
+
+/// A [`Key`] that can be kept.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct KeyBuf {
+    pub db: Db,
+    pub name: Bytes,
+}
+
+impl KeyBuf {
+    #[inline]
+    pub fn as_key(&self) -> Key<'_> {
+        Key {
+            db: self.db,
+            name: &self.name,
+        }
+    }
+}
+
+impl From<Key<'_>> for KeyBuf {
+    fn from(key: Key<'_>) -> Self {
+        Self {
+            db: key.db,
+            name: key.name.into(),
+        }
+    }
+}
+
+impl std::hash::Hash for KeyBuf {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.as_key().hash(state);
+    }
+}
+
+impl hashbrown::Equivalent<KeyBuf> for Key<'_> {
+    #[inline]
+    fn equivalent(&self, kept: &KeyBuf) -> bool {
+        *self == kept.as_key()
+    }
+}
+
+/// Shows users' bytes in quotes, with everything but printable ASCII escaped.
+pub struct Quoted<'a>(pub &'a [u8]);
+
+impl std::fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "\"{}\"", self.0.escape_ascii())
+    }
+}
