@@ -1,1 +1,31 @@
+//! Support for tests and benchmarks that run real servers.
+//!
+//! ```no_run
+//! use fencepost_tests::{Server, each_flavor};
+//!
+//! each_flavor(|flavor| {
+//!     let server = Server::start(flavor);
+//!     let (mut alice, mut bob) = (server.client(), server.client());
+//!     let token = alice.call("LOCK.ACQUIRE job alice").token();
+//!     bob.send("LOCK.ACQUIRE job bob WAIT 60000");
+//!     server.await_waiters(1);
+//!     alice.call(format!("LOCK.RELEASE job alice {token}"));
+//!     assert!(bob.read().token() > token);
+//! });
+//! ```
+//!
+//! A failure panics with its cause. Methods named `try_*` return it instead.
 
+mod client;
+mod flavor;
+mod port;
+mod reply;
+mod server;
+mod wait;
+
+pub use client::{Client, Request};
+pub use flavor::{Flavor, each_flavor, module_path, repo_root, target_dir};
+pub use port::Port;
+pub use reply::Reply;
+pub use server::{Server, ServerBuilder};
+pub use wait::{PATIENCE, eventually, wait_for};
