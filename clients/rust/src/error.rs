@@ -1,0 +1,59 @@
+use redis::RedisError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The URL or the request cannot be used.
+    #[error("{0}")]
+    Invalid(String),
+    /// The lease ended before it was released, so the work may have overlapped another holder's.
+    #[error("lock lost: {0}")]
+    Lost(String),
+    /// The server's answer: `DEADLOCK`, `POLICYDENIED`, `ERR` and so on.
+    #[error("{code} {detail}")]
+    Server { code: String, detail: String },
+    /// There was no usable answer.
+    #[error("{address}: {cause}")]
+    Connection { address: String, cause: RedisError },
+}
+
+impl Error {
+    /// Sorts an error from the node at `address` into `Server` or `Connection`.
+    pub fn from_redis(address: &impl ToString, cause: RedisError) -> Self {
+        match cause.code() {
+            Some(code) => Self::Server {
+                code: code.to_owned(),
+                detail: cause.detail().unwrap_or_default().to_owned(),
+            },
+            None => Self::Connection {
+                address: address.to_string(),
+                cause,
+            },
+        }
+    }
+
+    /// The server's error prefix, if this is its answer.
+    pub fn code(&self) -> Option<&str> {
+        match self {
+            Self::Server { code, .. } => Some(code),
+            _ => None,
+        }
+    }
+
+    /// Whether the same command may succeed later, perhaps on another node.
+    pub(crate) fn is_transient(&self) -> bool {
+        const CODES: &str = "ASK BUSY CLUSTERDOWN LOADING MASTERDOWN MOVED NOREPLICAS READONLY \
+                             REDIRECT TRYAGAIN UNBLOCKED UNCONFIRMED";
+        match self {
+            Self::Server { code, .. } => CODES.split(' ').any(|known| known == code),
+            Self::Connection { cause, .. } => cause.is_io_error(),
+            _ => false,
+        }
+    }
+
+    pub(crate) fn is_timeout(&self) -> bool {
+        matches!(self, Self::Connection { cause, .. } if cause.is_timeout())
+    }
+}
