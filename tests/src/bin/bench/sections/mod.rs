@@ -1,0 +1,52 @@
+//! The measurements, in the order in which they run.
+
+mod clients;
+mod commands;
+mod contention;
+mod cpu;
+mod kinds;
+mod memory;
+mod policy;
+mod replica;
+mod scale;
+
+use anyhow::Result;
+
+use crate::figure::Figure;
+use crate::rig::Rig;
+
+#[derive(Clone, Copy)]
+pub struct Section {
+    pub name: &'static str,
+    pub title: &'static str,
+    pub run: fn(Rig) -> Result<Vec<Figure>>,
+}
+
+const fn section(
+    name: &'static str,
+    title: &'static str,
+    run: fn(Rig) -> Result<Vec<Figure>>,
+) -> Section {
+    Section { name, title, run }
+}
+
+pub const SECTIONS: [Section; 14] = [
+    section("cpu", "Server CPU per acquire and release", cpu::run),
+    section("contention", "Many clients on one name", contention::run),
+    section("expiry", "The grant after a lease ends", contention::expiry),
+    section("replica", "Confirmed grants", replica::run),
+    section("kinds", "Sets, shared locks and semaphores", kinds::run),
+    section("policy", "The stock policy", policy::run),
+    section("servers", "The other servers", cpu::other_servers),
+    section("memory", "Memory", memory::run),
+    section("locks", "Ten million locks", scale::locks),
+    section("waiters", "Ten thousand waiters", scale::waiters),
+    section("sweep", "A million leases ending together", scale::sweep),
+    section("snapshot", "Loading a snapshot", scale::snapshot),
+    section("commands", "Every command", commands::run),
+    section(
+        "clients",
+        "One client, and etcd and ZooKeeper",
+        clients::run,
+    ),
+];

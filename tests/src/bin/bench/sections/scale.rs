@@ -1,0 +1,157 @@
+//! Whether costs stay flat, and the server responsive, as locks and waiters pile up.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use fencepost_tests::{PATIENCE, Server};
+
+use crate::figure::Figure;
+use crate::pipeline::{DEPTH, Pipeline, cpu_per_pair};
+use crate::recipes;
+use crate::rig::{Rig, apart, median, rules_command, take_turns};
+use crate::swarm::{Load, Swarm};
+
+const MILLION: usize = 1_000_000;
+const STALL: f64 = 5e-3;
+const HOUR_MS: i64 = 3_600_000;
+
+/// The stock policy, since the example cuts a TTL to less than these sections take.
+fn long_leases(rig: Rig) -> Result<Pipeline> {
+    let server = rig.without_policy("");
+    server.ok(rules_command(10)?);
+    let mut pipeline = Pipeline::fencepost(server)?;
+    pipeline.ttl_ms = HOUR_MS;
+    Ok(pipeline)
+}
+
+fn ensure_holds(server: &Server, count: usize) -> Result<()> {
+    let held = server.ok("DBSIZE").int();
+    ensure!(held == count as i64, "{held} locks are held, not {count}");
+    Ok(())
+}
+
+pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
+    let mut peer = Pipeline::new(rig.plain(""), recipes::set_nx)?;
+    peer.ttl_ms = HOUR_MS;
+    let mut contenders = [long_leases(rig)?, long_leases(rig)?, peer];
+    let sizes = [1000, 10 * MILLION, 10 * MILLION];
+    let mut stalls = Vec::new();
+    for (each, size) in contenders.iter_mut().zip(sizes) {
+        stalls.push(each.fill(size)?.as_secs_f64());
+    }
+    let [small, large, peer] = cpu_per_pair(&mut contenders, 21)?;
+    for (each, size) in contenders.iter().zip(sizes) {
+        ensure_holds(&each.server, size)?;
+    }
+    let (cost, growth) = (
+        "CPU per pair beside ten million locks",
+        "Slowest batch of 64 on the way there",
+    );
+    let mut figures = vec![
+        Figure::time(cost, large)
+            .against("Beside a thousand", small)
+            .target(0.5),
+        Figure::time(cost, large).against(recipes::set_nx_label(rig.flavor), peer),
+        Figure::time(growth, stalls[1]).target(STALL),
+        Figure::time(growth, stalls[1]).against("SET NX PX", stalls[2]),
+    ];
+    for command in ["LOCK.TOP BY hold", "LOCK.DOCTOR", "INFO fencepost"] {
+        let times = (0..9).map(|_| {
+            let start = Instant::now();
+            contenders[1].admin.ok(command);
+            start.elapsed().as_secs_f64()
+        });
+        figures.push(Figure::time(format!("`{command}` there"), median(times)).target(STALL));
+    }
+    Ok(figures)
+}
+
+pub fn waiters(rig: Rig) -> Result<Vec<Figure>> {
+    let swarm = |waiters: usize| {
+        let load = Load {
+            clients: waiters + 1,
+            contended: true,
+            hold: Duration::from_micros(20),
+            round: Duration::from_millis(250),
+        };
+        let server = rig.fencepost("--maxclients 10100")?;
+        Swarm::new(server, load, |_| recipes::fencepost("WAIT 30000"))
+    };
+    let outcomes = take_turns(&mut [swarm(10)?, swarm(10_000)?], 5, Swarm::round)?;
+    let [few, many] = outcomes.map(|all| median(all.iter().map(|each| each.cpu_per_grant)));
+    let figure = Figure::time("CPU per hand-off, 10,000 connections waiting", many);
+    Ok(vec![figure.against("10 waiting", few).target(0.5)])
+}
+
+pub fn sweep(rig: Rig) -> Result<Vec<Figure>> {
+    // A rehearsal on another server shows how far off the common deadline must be.
+    let mut rehearsal = long_leases(rig)?;
+    let start = Instant::now();
+    rehearsal.fill(MILLION / 10)?;
+    let allowance = start.elapsed() * 25 + Duration::from_secs(1);
+    drop(rehearsal);
+
+    let mut pipeline = long_leases(rig)?;
+    let deadline = Instant::now() + allowance;
+    for _ in 0..MILLION / DEPTH {
+        pipeline.ttl_ms = deadline
+            .saturating_duration_since(Instant::now())
+            .as_millis() as i64;
+        ensure!(
+            pipeline.ttl_ms > 100,
+            "the machine is too busy to take the locks in time"
+        );
+        pipeline.acquire(DEPTH)?;
+    }
+    ensure_holds(&pipeline.server, MILLION)?;
+    std::thread::sleep(
+        deadline.saturating_duration_since(Instant::now() + Duration::from_millis(50)),
+    );
+
+    let slowest = apart(pipeline.server.pid(), || {
+        let mut slowest = Duration::ZERO;
+        loop {
+            let start = Instant::now();
+            let left = pipeline.admin.ok("DBSIZE").int();
+            slowest = slowest.max(start.elapsed());
+            if left == 0 {
+                return Ok(slowest);
+            }
+            ensure!(
+                deadline.elapsed() < PATIENCE,
+                "{left} ended leases were never swept"
+            );
+        }
+    })?;
+    Ok(vec![
+        Figure::time("Slowest reply to another client", slowest.as_secs_f64()).target(STALL),
+        Figure::time("Time until all are gone", deadline.elapsed().as_secs_f64()),
+    ])
+}
+
+pub fn snapshot(rig: Rig) -> Result<Vec<Figure>> {
+    let saved = |count: usize| {
+        let mut pipeline = long_leases(rig)?;
+        pipeline.fill(count)?;
+        pipeline.server.shutdown("SAVE");
+        anyhow::Ok((pipeline.server, count))
+    };
+    let mut servers = [saved(0)?, saved(MILLION / 5)?, saved(2 * MILLION)?];
+    let times = take_turns(&mut servers, 1, |(server, count)| {
+        let start = Instant::now();
+        server.restart();
+        let took = start.elapsed().as_secs_f64();
+        ensure_holds(server, *count)?;
+        server.kill();
+        Ok(took)
+    })?;
+    let [empty, small, large] = times.map(median);
+    let per_lock = |time: f64, index: usize| (time - empty) / servers[index].1 as f64;
+    Ok(vec![
+        Figure::time("Restart with no locks", empty),
+        Figure::time("Restart with two million", large),
+        Figure::time("Added per lock, at two million", per_lock(large, 2))
+            .against("At 200,000", per_lock(small, 1))
+            .target(0.5),
+    ])
+}
