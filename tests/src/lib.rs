@@ -17,15 +17,26 @@
 //! A failure panics with its cause. Methods named `try_*` return it instead.
 
 mod client;
+mod clock;
+mod cluster;
+mod deployment;
+pub mod faults;
 mod flavor;
 mod port;
+mod proxy;
 mod reply;
+mod sentinel;
 mod server;
 mod wait;
 
 pub use client::{Client, Request};
+pub use clock::WallClock;
+pub use cluster::Migration;
+pub use deployment::{Deployment, Node};
 pub use flavor::{Flavor, each_flavor, module_path, repo_root, target_dir};
 pub use port::Port;
+pub use proxy::{Link, Proxy};
 pub use reply::Reply;
+pub use sentinel::{SERVICE, Sentinels};
 pub use server::{Server, ServerBuilder};
 pub use wait::{PATIENCE, eventually, wait_for};
