@@ -1,0 +1,266 @@
+//! The active, shadow and previous policy, and the swaps between them.
+
+use fencepost_abi::Hook;
+use fencepost_core::Millis;
+use fencepost_core::policy::{Ending, Facts, NoPolicy, Objection, Offer, Policy};
+
+use crate::guest::Guest;
+use crate::shadow::Shadow;
+use crate::{Code, Comparison, Decision, LoadError, Loaded, Sources};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Slot {
+    Active,
+    Shadow,
+    Previous,
+}
+
+impl Slot {
+    pub const ALL: [Self; 3] = [Self::Active, Self::Shadow, Self::Previous];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Active => "active",
+            Self::Shadow => "shadow",
+            Self::Previous => "previous",
+        }
+    }
+}
+
+/// A swap needed a policy that is not there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("there is no {} policy", .0.as_str())]
+pub struct SwapError(pub Slot);
+
+/// What a swap put out of use. Dropping it unmaps code and memory, so do that on a worker.
+#[derive(Default)]
+#[must_use]
+pub struct Retired {
+    policies: Vec<Loaded>,
+    guests: Vec<Guest>,
+}
+
+impl Retired {
+    fn of(policies: impl IntoIterator<Item = Loaded>) -> Self {
+        Self {
+            policies: policies.into_iter().collect(),
+            guests: Vec::new(),
+        }
+    }
+}
+
+/// [`Sources`], loaded and ready for [`Policies::replace`].
+#[derive(Default)]
+pub struct Lineup {
+    active: Option<Loaded>,
+    shadow: Option<Loaded>,
+    previous: Option<Loaded>,
+}
+
+impl Lineup {
+    /// Slow. Each module is compiled once at most, and not at all if it is among `known`.
+    pub fn load(sources: Sources, mut known: Vec<Code>) -> Result<Self, LoadError> {
+        let mut load = |source| {
+            let loaded = Loaded::compile_reusing(source, &known)?;
+            known.push(loaded.code());
+            Ok(loaded)
+        };
+        Ok(Self {
+            active: sources.active.map(&mut load).transpose()?,
+            shadow: sources.shadow.map(&mut load).transpose()?,
+            previous: sources.previous.map(&mut load).transpose()?,
+        })
+    }
+}
+
+/// A server's policies. The active one decides.
+#[derive(Default)]
+pub struct Policies {
+    active: Option<Loaded>,
+    shadow: Option<Box<Shadow>>,
+    /// What was active before the last swap.
+    previous: Option<Loaded>,
+    generation: u64,
+}
+
+impl Policies {
+    pub fn get(&self, slot: Slot) -> Option<&Loaded> {
+        match slot {
+            Slot::Active => self.active.as_ref(),
+            Slot::Shadow => self.shadow.as_ref().map(|shadow| &shadow.policy),
+            Slot::Previous => self.previous.as_ref(),
+        }
+    }
+
+    /// How the shadow, if there is one, compares with the active policy.
+    pub fn comparison(&self) -> Option<&Comparison> {
+        self.shadow.as_ref().map(|shadow| &shadow.comparison)
+    }
+
+    /// Does not touch wasmtime, so a forked child may call it.
+    pub fn sources(&self) -> Sources {
+        let [active, shadow, previous] =
+            Slot::ALL.map(|slot| self.get(slot).map(|it| it.source().clone()));
+        Sources {
+            active,
+            shadow,
+            previous,
+        }
+    }
+
+    /// The compiled modules, for a worker to reuse.
+    pub fn codes(&self) -> Vec<Code> {
+        let loaded = Slot::ALL.into_iter().filter_map(|slot| self.get(slot));
+        loaded.map(Loaded::code).collect()
+    }
+
+    /// Makes `policy` active, and the active one previous.
+    pub fn install(&mut self, policy: Loaded) -> Retired {
+        self.activate(Some(policy))
+    }
+
+    pub fn install_shadow(&mut self, policy: Loaded) -> Retired {
+        let retired = self.unload_shadow();
+        self.shadow = Some(Box::new(Shadow::new(policy)));
+        retired
+    }
+
+    /// Makes the shadow active, and the active one previous.
+    pub fn promote(&mut self) -> Result<Retired, SwapError> {
+        let shadow = self.shadow.take().ok_or(SwapError(Slot::Shadow))?;
+        let mut retired = self.install(shadow.policy.fresh());
+        retired.policies.push(shadow.policy);
+        Ok(retired)
+    }
+
+    /// Exchanges the active and the previous policy.
+    pub fn rollback(&mut self) -> Result<Retired, SwapError> {
+        let previous = self.previous.take().ok_or(SwapError(Slot::Previous))?;
+        Ok(self.install(previous))
+    }
+
+    /// Makes the active policy previous, and leaves none active.
+    pub fn unload(&mut self) -> Retired {
+        self.activate(None)
+    }
+
+    pub fn unload_shadow(&mut self) -> Retired {
+        Retired::of(self.shadow.take().map(|shadow| shadow.policy))
+    }
+
+    /// Takes on a whole state, from a snapshot or a primary.
+    pub fn replace(&mut self, lineup: Lineup) -> Retired {
+        let next = Self {
+            active: lineup.active,
+            shadow: lineup.shadow.map(|policy| Box::new(Shadow::new(policy))),
+            previous: lineup.previous,
+            generation: self.generation + 1,
+        };
+        let old = std::mem::replace(self, next);
+        let shadow = old.shadow.map(|shadow| shadow.policy);
+        Retired::of([old.active, shadow, old.previous].into_iter().flatten())
+    }
+
+    fn activate(&mut self, policy: Option<Loaded>) -> Retired {
+        // A resent command must not push the real previous policy out.
+        if policy.as_ref().map(Loaded::source) == self.active.as_ref().map(Loaded::source) {
+            return Retired::of(policy);
+        }
+        self.generation += 1;
+        self.shadow = (self.shadow.take()).map(|old| Box::new(Shadow::new(old.policy)));
+        let mut demoted = std::mem::replace(&mut self.active, policy);
+        let guest = demoted.as_mut().and_then(Loaded::reset);
+        let mut retired = Retired::of(std::mem::replace(&mut self.previous, demoted));
+        retired.guests.extend(guest);
+        retired
+    }
+
+    #[inline]
+    fn any(&self, watches: impl Fn(&Loaded) -> bool) -> bool {
+        self.active.as_ref().is_some_and(&watches)
+            || self.shadow.as_ref().is_some_and(|it| watches(&it.policy))
+    }
+
+    /// Asks the active policy, and lets the shadow compare its own answer.
+    #[inline(always)]
+    fn decide<T: Clone>(
+        &mut self,
+        hook: Hook,
+        facts: &Facts<'_>,
+        ask: impl Fn(&mut dyn Policy) -> Result<T, Objection>,
+        yes: fn(T) -> Decision,
+    ) -> Result<T, Objection> {
+        let answer = match &mut self.active {
+            Some(active) => ask(active),
+            None => ask(&mut NoPolicy),
+        };
+        if let Some(shadow) = &mut self.shadow {
+            let own = Decision::of(ask(&mut shadow.policy), yes);
+            shadow.compare(hook, facts, Decision::of(answer.clone(), yes), own);
+        }
+        answer
+    }
+}
+
+impl Policy for Policies {
+    #[inline]
+    fn begin(&mut self, names: usize) {
+        if let Some(active) = &mut self.active {
+            active.begin(names);
+        }
+        if let Some(shadow) = &mut self.shadow {
+            shadow.policy.begin(names);
+        }
+    }
+
+    #[inline]
+    fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    #[inline]
+    fn watches_nesting(&self) -> bool {
+        self.any(Loaded::watches_nesting)
+    }
+
+    #[inline]
+    fn watches_endings(&self) -> bool {
+        self.any(Loaded::watches_endings)
+    }
+
+    #[inline]
+    fn on_acquire(&mut self, facts: &Facts<'_>) -> Result<Offer, Objection> {
+        let ask = |policy: &mut dyn Policy| policy.on_acquire(facts);
+        self.decide(Hook::Acquire, facts, ask, Decision::Grant)
+    }
+
+    fn on_nest(&mut self, facts: &Facts<'_>, held: &[u8]) -> Result<(), Objection> {
+        let ask = |policy: &mut dyn Policy| policy.on_nest(facts, held);
+        self.decide(Hook::Nest, facts, ask, |()| Decision::Allow)
+    }
+
+    fn on_renew(&mut self, facts: &Facts<'_>) -> Result<Millis, Objection> {
+        let ask = |policy: &mut dyn Policy| policy.on_renew(facts);
+        self.decide(Hook::Renew, facts, ask, Decision::Renew)
+    }
+
+    fn on_queue(&mut self, facts: &Facts<'_>) -> Result<i64, Objection> {
+        let place = match &mut self.active {
+            Some(active) => active.on_queue(facts),
+            None => NoPolicy.on_queue(facts),
+        };
+        if let Some(shadow) = &mut self.shadow {
+            let own = shadow.policy.on_queue(facts);
+            shadow.compare_places(facts, &place, &own);
+        }
+        place
+    }
+
+    fn on_end(&mut self, facts: &Facts<'_>, ending: Ending) -> Result<(), Objection> {
+        if let Some(shadow) = &mut self.shadow {
+            // Its own counters record a fault.
+            let _ = shadow.policy.on_end(facts, ending);
+        }
+        (self.active.as_mut()).map_or(Ok(()), |active| active.on_end(facts, ending))
+    }
+}
