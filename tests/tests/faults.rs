@@ -40,6 +40,7 @@ fn is_caught(
         }
         .run()
         .verdict;
+        println!("{recipe:?} {settings}, {fault:?}: {verdict}");
         evidence(&verdict) > 0
     });
     assert!(

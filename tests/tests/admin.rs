@@ -1,0 +1,266 @@
+//! Operators' commands neither crash the server nor strand a waiter, and never lower a token.
+//! Servers here have a replica or an AOF, because only then does a write at the wrong time crash.
+
+use std::thread;
+use std::time::Duration;
+
+use fencepost_tests::{Client, Deployment, Flavor, Holds, Link, Server, each_flavor, eventually};
+
+const SHORT_LEASE: Duration = Duration::from_secs(2);
+
+fn pair(flavor: Flavor) -> Deployment {
+    let setup = Server::builder(flavor).args("--appendonly yes --fencepost.sync-timeout 30000");
+    Deployment::pair(setup.clone(), setup)
+}
+
+/// Gives Alice's token for a long lease of `job`, and Bob, who waits for it.
+fn contend(server: &Server) -> (i64, Client) {
+    let token = server.call("LOCK.ACQUIRE job alice TTL 600000").token();
+    (token, server.queue("LOCK.ACQUIRE job bob"))
+}
+
+/// Queues Bob behind a short lease, stops writes with `command`, and lets the lease run out.
+/// Gives Bob, and the operator, who has the command's reply still to read.
+fn expire_during(server: &Server, command: &str) -> (Client, Client) {
+    let (mut bob, mut operator) = (server.client(), server.client());
+    let lease_ms = SHORT_LEASE.as_millis();
+    server
+        .call(format!("LOCK.ACQUIRE job alice TTL {lease_ms}"))
+        .token();
+    bob.send("LOCK.ACQUIRE job bob WAIT 600000");
+    server.await_waiters(1);
+    operator.send(command);
+    thread::sleep(SHORT_LEASE + Duration::from_millis(300));
+    assert_eq!(server.call("PING"), "PONG");
+    assert!(!bob.has_reply(), "answered during {command}");
+    (bob, operator)
+}
+
+#[track_caller]
+fn assert_sent_away(mut waiter: Client) {
+    let reply = waiter.read();
+    assert!(
+        reply.is_error("TRYAGAIN") || reply.is_error("UNBLOCKED"),
+        "{reply:?}"
+    );
+}
+
+#[test]
+fn a_lease_that_ends_during_a_pause_is_handed_on_after_it() {
+    each_flavor(|flavor| {
+        let pair = pair(flavor);
+        let (mut bob, _operator) = expire_during(&pair.nodes[0], "CLIENT PAUSE 600000 WRITE");
+        pair.nodes[0].ok("CLIENT UNPAUSE");
+        bob.read().token();
+    });
+}
+
+#[test]
+fn a_lease_that_ends_during_an_aborted_failover_is_handed_on_after_it() {
+    each_flavor(|flavor| {
+        let pair = pair(flavor);
+        let primary = &pair.nodes[0];
+        primary.ok("CONFIG SET fencepost.sync-replicas 0");
+        primary.feed.set(Link::Stalled);
+        let (mut bob, _operator) = expire_during(primary, "FAILOVER");
+        primary.ok("FAILOVER ABORT");
+        bob.read().token();
+    });
+}
+
+#[test]
+fn a_lease_may_end_while_shutdown_waits_for_a_replica() {
+    each_flavor(|flavor| {
+        let mut pair = pair(flavor);
+        let primary = &mut pair.nodes[0];
+        primary.ok("CONFIG SET fencepost.sync-replicas 0 shutdown-timeout 600");
+        primary.feed.set(Link::Stalled);
+        let (mut bob, _operator) = expire_during(primary, "SHUTDOWN");
+        primary.feed.set(Link::Open);
+        eventually("the server exits", || {
+            primary.exit_status().is_some_and(|s| s.success())
+        });
+        if let Ok(reply) = bob.try_read() {
+            reply.error("TRYAGAIN");
+        }
+    });
+}
+
+#[test]
+fn no_lease_is_handed_on_below_min_replicas_to_write() {
+    each_flavor(|flavor| {
+        let pair = pair(flavor);
+        let (mut bob, _operator) =
+            expire_during(&pair.nodes[0], "CONFIG SET min-replicas-to-write 2");
+        pair.nodes[0].ok("CONFIG SET min-replicas-to-write 1");
+        bob.read().token();
+    });
+}
+
+#[test]
+fn failover_keeps_holds_and_sends_waiters_away() {
+    each_flavor(|flavor| {
+        let pair = pair(flavor);
+        let holds = Holds::take(&pair.nodes[0], "");
+        for (old, new) in [(0, 1), (1, 0)] {
+            let waiter = pair.nodes[old].queue("LOCK.ACQUIRE one waiter");
+            pair.switch_over(old, new);
+            assert_sent_away(waiter);
+            pair.nodes[old].await_waiters(0);
+            pair.settle();
+            holds.assert_intact(&pair.nodes[new]);
+        }
+        holds.assert_carry_on(&pair.nodes[0]);
+    });
+}
+
+#[test]
+fn ending_a_lock_by_its_key_serves_the_waiter_with_a_larger_token() {
+    each_flavor(|flavor| {
+        let pair = pair(flavor);
+        let (primary, replica) = (&pair.nodes[0], &pair.nodes[1]);
+        for command in [
+            "DEL job",
+            "UNLINK job",
+            "FLUSHDB",
+            "FLUSHDB ASYNC",
+            "FLUSHALL",
+            "FLUSHALL ASYNC",
+            "RENAME job elsewhere",
+            "MOVE job 1",
+            "SWAPDB 0 2",
+        ] {
+            println!("{flavor}: {command}");
+            let (old, mut bob) = contend(primary);
+            primary.ok(command);
+            let new = bob.read().token();
+            assert!(new > old, "{command}");
+            let holders = replica.ok("LOCK.INFO job").field("holders").clone();
+            assert_eq!(*holders.items()[0].field("token"), new, "{command}");
+            assert_eq!(primary.call(format!("LOCK.RELEASE job bob {new}")), 1);
+        }
+    });
+}
+
+#[test]
+fn swapdb_takes_holds_to_the_other_database() {
+    each_flavor(|flavor| {
+        let mut pair = pair(flavor);
+        let holds = Holds::take(&pair.nodes[0], "");
+        pair.nodes[0].ok("SWAPDB 0 1");
+        let replies = pair.nodes[0]
+            .client()
+            .pipeline(["SELECT 1", "LOCK.ACQUIRE one rival"]);
+        assert!(replies[1].is_nil(), "{replies:?}");
+        pair.nodes[0].ok("SWAPDB 1 0");
+        holds.assert_intact(&pair.nodes[0]);
+        pair.fail_over(0, 1);
+        holds.assert_carry_on(&pair.nodes[1]);
+    });
+}
+
+#[test]
+fn reloading_keeps_holds_and_waiters() {
+    each_flavor(|flavor| {
+        let pair = pair(flavor);
+        let primary = &pair.nodes[0];
+        for (prefix, command) in [("rdb:", "DEBUG RELOAD"), ("aof:", "DEBUG LOADAOF")] {
+            let holds = Holds::take(primary, prefix);
+            let (old, mut bob) = contend(primary);
+            primary.ok(command);
+            holds.assert_carry_on(primary);
+            assert!(!bob.has_reply(), "{command} answered the waiter");
+            assert_eq!(primary.call(format!("LOCK.RELEASE job alice {old}")), 1);
+            let new = bob.read().token();
+            assert_eq!(primary.call(format!("LOCK.RELEASE job bob {new}")), 1);
+        }
+    });
+}
+
+#[test]
+fn every_kind_of_full_sync_replaces_the_locks_and_sends_waiters_away() {
+    each_flavor(|flavor| {
+        for (sync, load) in [
+            ("no", "disabled"),
+            ("yes", "on-empty-db"),
+            ("yes", "swapdb"),
+        ] {
+            let settings = format!("--repl-diskless-sync {sync} --repl-diskless-load {load}");
+            let setup = Server::builder(flavor).args(&settings);
+            let (primary, replica) = (setup.clone().start(), setup.start());
+            let (kept, dropped) = (
+                Holds::take(&primary, "kept:"),
+                Holds::take(&replica, "dropped:"),
+            );
+            let waiter = replica.queue("LOCK.ACQUIRE dropped:one waiter");
+            replica.follow(&primary);
+            assert_sent_away(waiter);
+            replica.ok("REPLICAOF NO ONE");
+            kept.assert_carry_on(&replica);
+            dropped.assert_succeeded(&replica);
+        }
+    });
+}
+
+#[test]
+fn a_diskless_sync_that_breaks_off_keeps_the_locks_from_before() {
+    each_flavor(|flavor| {
+        let slow = "--repl-diskless-load swapdb --rdbcompression no";
+        let mut pair = Deployment::pair(
+            Server::builder(flavor).args(slow),
+            Server::builder(flavor).args(slow),
+        );
+        let (primary, replica) = (&pair.nodes[0], &pair.nodes[1]);
+        let holds = Holds::take(primary, "");
+        primary.feed.set(Link::Cut);
+        primary.ok("DEBUG POPULATE 2000 filler 20000");
+        primary.ok("DEBUG CHANGE-REPL-ID");
+        primary.ok("CONFIG SET rdb-key-save-delay 20000");
+        replica.ok("CONFIG SET loading-process-events-interval-bytes 1024");
+        primary.feed.set(Link::Open);
+        eventually("the replica is loading", || {
+            replica.info_int("async_loading") + replica.info_int("loading") > 0
+        });
+        primary.feed.set(Link::Cut);
+        eventually("the load is given up", || {
+            replica.info_int("async_loading") + replica.info_int("loading") == 0
+        });
+        pair.fail_over(0, 1);
+        holds.assert_carry_on(&pair.nodes[1]);
+    });
+}
+
+#[test]
+fn with_io_threads_every_waiter_is_served_in_token_order() {
+    each_flavor(|flavor| {
+        let threads = match flavor {
+            Flavor::Redis70 => "--io-threads 2 --io-threads-do-reads yes",
+            Flavor::Redis88 => "--io-threads 2",
+            Flavor::Valkey91 => "--io-threads 2 --io-threads-always-active yes",
+        };
+        let setup = Server::builder(flavor).args("--fencepost.sync-timeout 30000");
+        let pair = Deployment::pair(setup.clone().args(threads), setup);
+        let primary = &pair.nodes[0];
+        let work = |worker: usize| {
+            let mut client = primary.client();
+            for round in 0..25 {
+                let owner = format!("{worker}:{round}");
+                // A waiter that hangs up, among those that stay.
+                primary
+                    .client()
+                    .send(format!("LOCK.ACQUIRE job gone-{owner} TTL 1 WAIT 60000"));
+                let token = client
+                    .call(format!("LOCK.ACQUIRE job {owner} WAIT 60000"))
+                    .token();
+                let last = client.call(format!("GETSET last {token}"));
+                assert!(last.is_nil() || last.text().parse::<i64>().unwrap() < token);
+                assert_eq!(client.call(format!("LOCK.RELEASE job {owner} {token}")), 1);
+            }
+        };
+        thread::scope(|scope| {
+            for worker in 0..12 {
+                scope.spawn(move || work(worker));
+            }
+        });
+    });
+}

@@ -1,0 +1,238 @@
+//! Real Redis Cluster: routing, failover, slot moves, and how to avoid deadlock across nodes.
+//! Nodes 0, 1 and 2 start with the tags `{b}`, `{c}` and `{a}`.
+
+use std::thread;
+
+use fencepost_tests::{
+    Client, Deployment, Flavor, Holds, Link, Migration, Server, each_flavor, eventually,
+};
+
+fn cluster(flavor: Flavor, replicated: bool) -> Deployment {
+    Deployment::cluster(replicated, |_| Server::builder(flavor))
+}
+
+#[track_caller]
+fn assert_sent_away(mut waiter: Client) {
+    let reply = waiter.read();
+    let codes = ["TRYAGAIN", "MOVED", "UNBLOCKED"];
+    assert!(codes.iter().any(|code| reply.is_error(code)), "{reply:?}");
+}
+
+#[test]
+fn a_set_is_routed_by_its_names_and_refused_across_slots() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, false);
+        let node = &cluster.nodes[0];
+        // The same node serves `{b}` and `{f}`.
+        for names in ["2 {b}x {a}y", "2 {b}x {f}y", "3 {b}x {b}z {c}y"] {
+            node.call(format!("LOCK.MACQUIRE {names} alice WAIT 60000"))
+                .error("CROSSSLOT");
+        }
+        for command in [
+            "MACQUIRE 2 {a}x {a}y alice",
+            "MRENEW 1 {a}x alice 1",
+            "MRELEASE 1 {a}x alice 1",
+        ] {
+            node.call(format!("LOCK.{command}")).error("MOVED");
+        }
+        for node in &cluster.nodes {
+            assert_eq!(
+                node.info_int("fencepost_locks") + node.info_int("fencepost_waiters"),
+                0
+            );
+        }
+        Holds::take(node, "{b}").assert_carry_on(node);
+    });
+}
+
+#[test]
+fn automatic_failover_to_a_lagging_replica_loses_no_answered_grant() {
+    each_flavor(|flavor| {
+        let mut cluster = cluster(flavor, true);
+        let holds = Holds::take(&cluster.nodes[0], "{b}");
+        cluster.nodes[0].feed.set(Link::Stalled);
+        cluster.nodes[0]
+            .call("LOCK.ACQUIRE {b}job alice")
+            .error("UNCONFIRMED");
+        cluster.nodes[0].kill();
+        cluster.nodes[0].feed.set(Link::Cut);
+        cluster.nodes[3].ok("CONFIG SET cluster-replica-no-failover no");
+
+        assert_eq!(cluster.primary_of("{b}"), 3);
+        cluster.nodes[3].call("LOCK.ACQUIRE {b}job bob").token();
+        holds.assert_carry_on(&cluster.nodes[3]);
+    });
+}
+
+#[test]
+fn manual_failover_keeps_holds_and_sends_waiters_away() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, true);
+        let (old, new) = (&cluster.nodes[0], &cluster.nodes[3]);
+        let holds = Holds::take(old, "{b}");
+        let waiters = ["ACQUIRE {b}one w1", "MACQUIRE 2 {b}x {b}free w2"]
+            .map(|w| old.queue(&format!("LOCK.{w}")));
+        cluster.switch_over(0, 3);
+        waiters.into_iter().for_each(assert_sent_away);
+        old.await_waiters(0);
+        cluster.settle();
+        holds.assert_carry_on(new);
+    });
+}
+
+#[test]
+fn holds_move_with_their_slot_and_waiters_are_sent_after_them() {
+    each_flavor(|flavor| {
+        for &how in Migration::all_on(flavor) {
+            let mut cluster = cluster(flavor, true);
+            let source = &cluster.nodes[0];
+            let (holds, staying) = (Holds::take(source, "{b}"), Holds::take(source, "{f}"));
+            let waiters = ["ACQUIRE {b}one w1", "MACQUIRE 2 {b}x {b}free w2"]
+                .map(|w| source.queue(&format!("LOCK.{w}")));
+            let mut bystander = source.queue("LOCK.ACQUIRE {f}one w3");
+
+            cluster.move_slot("{b}", 1, how);
+            waiters.into_iter().for_each(assert_sent_away);
+            holds.assert_intact(&cluster.nodes[1]);
+            staying.release(source);
+            bystander.read().token();
+            source.await_info("fencepost_locks", 1);
+
+            // The target's replica has them too.
+            cluster.settle();
+            cluster.fail_over(1, 4);
+            holds.assert_carry_on(&cluster.nodes[cluster.primary_of("{b}")]);
+        }
+    });
+}
+
+#[test]
+fn a_slot_that_returns_brings_no_old_holds() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, false);
+        for &how in Migration::all_on(flavor) {
+            let holds = Holds::take(&cluster.nodes[0], &format!("{{b}}{how:?}"));
+            cluster.move_slot("{b}", 1, how);
+            holds.release(&cluster.nodes[1]);
+            cluster.move_slot("{b}", 0, how);
+            holds.assert_succeeded(&cluster.nodes[0]);
+        }
+    });
+}
+
+#[test]
+fn a_half_moved_slot_grants_no_name_twice() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, false);
+        let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
+        let gone = source.call("LOCK.ACQUIRE {b}gone alice TTL 600000").token();
+        let here = source.call("LOCK.ACQUIRE {b}here bob TTL 600000").token();
+        let single = source.queue("LOCK.ACQUIRE {b}gone carol");
+        let set = source.queue("LOCK.MACQUIRE 2 {b}here {b}gone dave");
+
+        let slot = source.slot("{b}");
+        source.begin_move(slot, target);
+        source.migrate(&["{b}gone"], target);
+        // Both of the set's names now look free on the source.
+        assert_eq!(source.call(format!("LOCK.RELEASE {{b}}here bob {here}")), 1);
+        assert_sent_away(single);
+        assert_sent_away(set);
+        source.call("LOCK.ACQUIRE {b}gone erin").error("ASK");
+        assert!(
+            target
+                .client()
+                .pipeline(["ASKING", "LOCK.ACQUIRE {b}gone erin"])[1]
+                .is_nil()
+        );
+
+        source.finish_move(slot, target);
+        assert_eq!(
+            target.call(format!("LOCK.RELEASE {{b}}gone alice {gone}")),
+            1
+        );
+    });
+}
+
+#[test]
+fn a_lock_whose_key_is_evicted_moves_with_its_slot() {
+    each_flavor(|flavor| {
+        for &how in Migration::all_on(flavor) {
+            let cluster = cluster(flavor, false);
+            let source = &cluster.nodes[0];
+            let holds = Holds::take(source, "{b}");
+            source.ok("CONFIG SET maxmemory-policy allkeys-lru maxmemory 1");
+            eventually("every key is evicted", || source.ok("DBSIZE") == 0);
+            cluster.move_slot("{b}", 1, how);
+            holds.assert_exclude(&cluster.nodes[1]);
+        }
+    });
+}
+
+#[test]
+fn recovery_follows_a_slot() {
+    each_flavor(|flavor| {
+        for &how in Migration::all_on(flavor) {
+            let mut cluster = cluster(flavor, false);
+            let holds = Holds::take(&cluster.nodes[0], "{b}");
+            cluster.nodes[0].restart();
+            cluster.settle();
+            for node in [1, 2] {
+                cluster.move_slot("{b}", node, how);
+                holds.assert_exclude(&cluster.nodes[node]);
+            }
+            cluster.nodes[2].call("LOCK.ACQUIRE {b}other owner").token();
+        }
+    });
+}
+
+#[test]
+fn a_shared_hash_tag_lets_one_node_see_a_deadlock() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, false);
+        let node = &cluster.nodes[0];
+        node.call("LOCK.ACQUIRE {b}order alice TTL 600000").token();
+        let stock = node.call("LOCK.ACQUIRE {b}stock bob TTL 600000").token();
+        let mut alice = node.queue("LOCK.ACQUIRE {b}stock alice");
+        node.call("LOCK.ACQUIRE {b}order bob WAIT 60000")
+            .error("DEADLOCK");
+        node.ok(format!("LOCK.RELEASE {{b}}stock bob {stock}"));
+        assert!(alice.read().token() > stock);
+    });
+}
+
+#[test]
+fn across_nodes_a_cycle_goes_unseen_and_sorted_order_prevents_it() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, false);
+        let (first, second) = (&cluster.nodes[0], &cluster.nodes[1]);
+        first.call("LOCK.ACQUIRE {b}order alice TTL 600000").token();
+        second.call("LOCK.ACQUIRE {c}stock bob TTL 600000").token();
+        let _alice = second.queue("LOCK.ACQUIRE {c}stock alice");
+        assert!(first.call("LOCK.ACQUIRE {b}order bob WAIT 100").is_nil());
+
+        // Leases outlast the test, so a single deadlock would fail it.
+        let work = |worker: usize| {
+            let mut names = [("{a}x", 2), ("{b}y", 0), ("{c}z", 1)];
+            names.rotate_left(worker % 3);
+            let wanted = &mut names[..2];
+            wanted.sort();
+            for round in 0..50 {
+                let owner = format!("{worker}:{round}");
+                let acquire = |&(name, node): &(&str, usize)| {
+                    let request = format!("LOCK.ACQUIRE {name} {owner} TTL 600000 WAIT 600000");
+                    cluster.nodes[node].call(request).token()
+                };
+                let tokens: Vec<_> = wanted.iter().map(acquire).collect();
+                for (&(name, node), token) in wanted.iter().zip(tokens) {
+                    let release = format!("LOCK.RELEASE {name} {owner} {token}");
+                    assert_eq!(cluster.nodes[node].call(release), 1);
+                }
+            }
+        };
+        thread::scope(|scope| {
+            for worker in 0..6 {
+                scope.spawn(move || work(worker));
+            }
+        });
+    });
+}

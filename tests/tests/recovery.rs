@@ -1,0 +1,287 @@
+//! After a restart that may have lost leases, a name that may still be held counts as held.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use fencepost_tests::{Deployment, Holds, Server, each_flavor};
+use rand::prelude::*;
+
+fn recovery_file(server: &Server) -> PathBuf {
+    server
+        .dir()
+        .join(format!("fencepost-{}.recovery", server.port()))
+}
+
+fn is_recovering(server: &Server) -> bool {
+    *server.ok("LOCK.RECOVERY STATUS").field("active") == 1
+}
+
+#[test]
+fn a_crash_frees_nothing_under_any_persistence() {
+    each_flavor(|flavor| {
+        for settings in [
+            "",
+            "--save 3600 1",
+            "--appendonly yes --appendfsync no",
+            "--appendonly yes --appendfsync always",
+            "--appendonly yes --aof-use-rdb-preamble no",
+        ] {
+            let mut server = Server::builder(flavor).args(settings).start();
+            assert!(!is_recovering(&server), "a first boot");
+            let holds = Holds::take(&server, "");
+            // The second crash comes while the first is still being waited out.
+            for _ in 0..2 {
+                server.restart();
+                holds.assert_exclude(&server);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_shutdown_that_saved_nothing_frees_nothing() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        let holds = Holds::take(&server, "");
+        // What the second shutdown saves still lacks the leases.
+        for options in ["NOSAVE", "SAVE"] {
+            server.shutdown(options);
+            server.restart();
+            holds.assert_exclude(&server);
+        }
+    });
+}
+
+#[test]
+fn data_that_holds_every_lease_needs_no_recovery() {
+    each_flavor(|flavor| {
+        let mut saved = Server::start(flavor);
+        let holds = Holds::take(&saved, "");
+        saved.shutdown("SAVE");
+        saved.restart();
+        assert!(!is_recovering(&saved));
+        holds.assert_carry_on(&saved);
+
+        let mut logged = Server::builder(flavor)
+            .args("--appendonly yes --appendfsync always")
+            .start();
+        let holds = Holds::take(&logged, "");
+        holds.renew(&logged);
+        logged.restart();
+        assert!(!is_recovering(&logged));
+        holds.assert_carry_on(&logged);
+    });
+}
+
+#[test]
+fn a_waiter_is_served_once_the_renewed_lease_must_be_over() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        let token = server.call("LOCK.ACQUIRE job alice TTL 2000").token();
+        let renewed = Instant::now();
+        server.ok(format!("LOCK.RENEW job alice {token} TTL 8000"));
+        server.restart();
+        assert!(server.call("LOCK.ACQUIRE job bob WAIT 30000").token() > token);
+        assert!(renewed.elapsed() >= Duration::from_secs(8));
+        server.await_info("fencepost_recovery_remaining_ms", 0);
+    });
+}
+
+#[test]
+fn recovery_says_why_and_for_how_long_and_can_be_ended() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        let token = server.call("LOCK.ACQUIRE job alice TTL 600000").token();
+        let logged = server.log().len();
+        server.restart();
+        let mut bob = server.queue("LOCK.ACQUIRE job bob");
+
+        let (status, info) = (
+            server.ok("LOCK.RECOVERY STATUS"),
+            server.ok("LOCK.INFO job"),
+        );
+        for left in [
+            status.field("remaining_ms").int(),
+            info.field("recovery_ms").int(),
+            server.info_int("fencepost_recovery_remaining_ms"),
+        ] {
+            assert!((500_000..=606_000).contains(&left), "{left} ms");
+        }
+        let blocker = &info.field("waiters").items()[0].field("blocked_by").items()[0];
+        assert_eq!(*blocker.field("reason"), "recovery");
+        let reason = status.field("reason").text();
+        assert_eq!(
+            server.info("fencepost_recovery_reason"),
+            Some(reason.clone())
+        );
+        assert!(
+            server.log()[logged..].contains(&reason),
+            "{reason} is not in the log"
+        );
+
+        assert_eq!(server.call("LOCK.RECOVERY END"), "OK");
+        assert!(bob.read().token() > token);
+        assert!(!is_recovering(&server));
+    });
+}
+
+#[test]
+fn recovery_holds_back_few_other_names() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        let grants = |server: &Server, prefix: &str, owner: &str| {
+            let requests =
+                (0..1000).map(|n| format!("LOCK.ACQUIRE {prefix}:{n} {owner} TTL 600000"));
+            let replies = server.client().pipeline(requests);
+            replies
+                .iter()
+                .filter(|reply| !reply.is_nil() && reply.token() > 0)
+                .count()
+        };
+        assert_eq!(grants(&server, "held", "alice"), 1000);
+        server.restart();
+        assert_eq!(grants(&server, "held", "bob"), 0);
+        let others = grants(&server, "other", "bob");
+        assert!(others >= 900, "{others} of 1000");
+    });
+}
+
+#[test]
+fn a_long_lease_that_was_released_holds_up_nothing() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        let holds = Holds::take(&server, "");
+        holds.release(&server);
+        server.restart();
+        assert!(!is_recovering(&server));
+        holds.assert_succeeded(&server);
+    });
+}
+
+#[test]
+fn a_grant_from_an_old_snapshot_is_not_trusted() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        let stale = server.call("LOCK.ACQUIRE job alice TTL 600000").token();
+        server.ok("SAVE");
+        server.ok(format!("LOCK.RELEASE job alice {stale}"));
+        let lost = server.call("LOCK.ACQUIRE job bob TTL 600000").token();
+        server.restart();
+
+        for request in [
+            format!("LOCK.RENEW job alice {stale}"),
+            format!("LOCK.CHECK job {stale}"),
+        ] {
+            assert!(server.call(request).error("NOTHELD").contains("recovery"));
+        }
+        assert!(
+            server.call("LOCK.ACQUIRE job alice").is_nil(),
+            "a late resend"
+        );
+        server.call(format!("LOCK.RELEASE job alice {stale}"));
+        assert!(server.call("LOCK.ACQUIRE job carol").is_nil());
+        server.ok("LOCK.RECOVERY END");
+        assert!(server.call("LOCK.ACQUIRE job carol").token() > lost);
+    });
+}
+
+#[test]
+fn recovery_reaches_a_replica_and_outlives_a_failover() {
+    each_flavor(|flavor| {
+        let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
+        let holds = Holds::take(&pair.nodes[0], "");
+        // The primary comes back empty, and the replica copies that.
+        pair.nodes[0].restart();
+        pair.nodes[0].await_info("sync_full", 1);
+        pair.settle();
+        pair.fail_over(0, 1);
+        holds.assert_exclude(&pair.nodes[1]);
+        pair.nodes[1].restart();
+        holds.assert_exclude(&pair.nodes[1]);
+    });
+}
+
+#[test]
+fn a_promoted_replica_that_crashes_frees_nothing() {
+    each_flavor(|flavor| {
+        let primary = Server::start(flavor);
+        let synced = Holds::take(&primary, "synced:");
+        let mut replica = primary.replica();
+        let streamed = Holds::take(&primary, "streamed:");
+        replica.catch_up(&primary);
+        drop(primary);
+        replica.restart();
+        synced.assert_exclude(&replica);
+        streamed.assert_exclude(&replica);
+    });
+}
+
+#[test]
+fn ending_recovery_reaches_the_replica_and_the_next_boot() {
+    each_flavor(|flavor| {
+        let mut primary = Server::start(flavor);
+        let holds = Holds::take(&primary, "");
+        primary.restart();
+        let replica = primary.replica();
+        primary.ok("LOCK.RECOVERY END");
+        replica.catch_up(&primary);
+        replica.ok("REPLICAOF NO ONE");
+        holds.assert_succeeded(&replica);
+        primary.restart();
+        holds.assert_succeeded(&primary);
+    });
+}
+
+#[test]
+fn a_damaged_recovery_file_frees_nothing() {
+    type Damage = fn(&mut Vec<u8>);
+    let damages: [(&str, Damage); 8] = [
+        ("emptied", Vec::clear),
+        ("halved", |file| file.truncate(file.len() / 2)),
+        ("lengthened", |file| file.push(0)),
+        ("zeroed", |file| file.fill(0)),
+        ("a flipped bit at the start", |file| file[9] ^= 1),
+        ("zeroed past the first page", |file| file[4096..].fill(0)),
+        ("noise past the first page", |file| {
+            StdRng::seed_from_u64(1).fill(&mut file[4096..])
+        }),
+        ("a flipped bit in every word past the first page", |file| {
+            file[4096..]
+                .iter_mut()
+                .step_by(8)
+                .for_each(|byte| *byte ^= 1);
+        }),
+    ];
+    each_flavor(|flavor| {
+        for (what, damage) in damages {
+            println!("{flavor}: {what}");
+            let mut server = Server::start(flavor);
+            let holds = Holds::take(&server, "");
+            server.kill();
+            let mut file = fs::read(recovery_file(&server)).unwrap();
+            damage(&mut file);
+            fs::write(recovery_file(&server), file).unwrap();
+            for _ in 0..2 {
+                server.restart();
+                holds.assert_exclude(&server);
+                let left = server.ok("LOCK.INFO one").field("recovery_ms").int();
+                assert!(left > 500_000, "{what}: held back for only {left} ms");
+            }
+            server.ok("LOCK.RECOVERY END");
+            holds.assert_succeeded(&server);
+        }
+    });
+}
+
+#[test]
+fn without_recovery_names_are_free_at_once_and_tokens_still_rise() {
+    each_flavor(|flavor| {
+        let mut server = Server::builder(flavor)
+            .args("--fencepost.recovery no")
+            .start();
+        let holds = Holds::take(&server, "");
+        server.restart();
+        holds.assert_succeeded(&server);
+    });
+}
