@@ -5,6 +5,7 @@
 //! active, shadow and previous policy, and its swaps are quick. Nothing touches wasmtime before
 //! the first compile.
 
+mod case;
 mod code;
 mod frame;
 mod guest;
@@ -17,6 +18,7 @@ mod source;
 mod text;
 mod trial;
 
+pub use case::{CASE_SYNTAX, Case, Setting};
 pub use code::Code;
 pub use fencepost_abi::{Hook, Hooks};
 pub use limits::{MAX_CONFIG_BYTES, MAX_MODULE_BYTES};
