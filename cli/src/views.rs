@@ -134,6 +134,8 @@ impl List {
 
     /// One row a lock, with its first holder.
     fn scan(&self, node: &mut Node) -> Result<Vec<Value>> {
+        // Without the module the scan would find nothing, which looks like good news.
+        node.query::<()>(cmd("LOCK.TOP").arg("COUNT").arg(1))?;
         let (mut locks, mut seen, mut cursor) = (Vec::new(), BTreeSet::new(), 0_u64);
         loop {
             let mut scan = cmd("SCAN");

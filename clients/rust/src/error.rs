@@ -15,7 +15,7 @@ pub enum Error {
     #[error("{code} {detail}")]
     Server { code: String, detail: String },
     /// There was no usable answer.
-    #[error("{address}: {cause}")]
+    #[error("{address}: {}", describe(cause))]
     Connection { address: String, cause: RedisError },
 }
 
@@ -55,5 +55,13 @@ impl Error {
 
     pub(crate) fn is_timeout(&self) -> bool {
         matches!(self, Self::Connection { cause, .. } if cause.is_timeout())
+    }
+}
+
+/// The system's words for a read timeout are "Resource temporarily unavailable".
+fn describe(cause: &RedisError) -> String {
+    match cause.is_timeout() {
+        true => "no answer in time".into(),
+        false => cause.to_string(),
     }
 }
