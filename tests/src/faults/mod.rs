@@ -126,7 +126,12 @@ impl Plan {
             progress.await_traffic();
 
             progress.finish();
-            let end = Instant::now() + DRAIN;
+            // SET NX makes waiters no promise: a clock step leaves its keys stuck for an hour.
+            let drain = match self.recipe {
+                Recipe::Fencepost => DRAIN,
+                Recipe::SetNx => Duration::ZERO,
+            };
+            let end = Instant::now() + drain;
             while !workers.iter().all(|worker| worker.is_finished()) && Instant::now() < end {
                 thread::sleep(Duration::from_millis(10));
             }

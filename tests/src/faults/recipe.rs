@@ -24,7 +24,7 @@ const PASSING_ERRORS: [&str; 11] = [
 ];
 
 const SET_NX_ACQUIRE: &str = "if redis.call('SET', KEYS[1], ARGV[1], 'NX', 'PX', ARGV[2]) then \
-    return {redis.call('INCR', KEYS[1] .. ':token'), tonumber(ARGV[2]), 0} end";
+    return {redis.call('INCR', KEYS[2]), tonumber(ARGV[2]), 0} end";
 const SET_NX_RENEW: &str = "if redis.call('GET', KEYS[1]) == ARGV[1] then \
     redis.call('PEXPIRE', KEYS[1], ARGV[2], 'GT') return tonumber(ARGV[2]) end";
 const SET_NX_RELEASE: &str =
@@ -60,7 +60,10 @@ impl Recipe {
                 Verb::Renew => SET_NX_RENEW,
                 Verb::Release | Verb::Cancel => SET_NX_RELEASE,
             };
-            let arguments = words(format!("1 {first} {owner} {ttl_ms}"));
+            let arguments = words(match verb {
+                Verb::Acquire => format!("2 {first} {first}:token {owner} {ttl_ms}"),
+                _ => format!("1 {first} {owner} {ttl_ms}"),
+            });
             return [vec!["EVAL".into(), script.into()], arguments].concat();
         }
         let (set, names) = match job.names.len() {
