@@ -3,6 +3,7 @@
 mod connect;
 mod metrics;
 mod output;
+mod policy;
 mod run;
 mod views;
 
@@ -41,6 +42,9 @@ enum Command {
     Log(views::Log),
     /// Report what weakens the lock's promises on these servers
     Doctor,
+    /// Try a policy offline, or change it on every primary
+    #[command(subcommand)]
+    Policy(policy::Policy),
     /// Serve Prometheus metrics
     Metrics(metrics::Metrics),
     #[command(hide = true)]
@@ -61,6 +65,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Revoke(revoke) => revoke.execute(&target.connect()?, json),
         Command::Log(log) => log.execute(&target.connect()?, json),
         Command::Doctor => views::doctor(&target.connect()?, json),
+        Command::Policy(policy) => policy.execute(&target, json),
         Command::Metrics(metrics) => metrics.execute(&target.connect()?),
         Command::Sentry => run::sentry::watch(),
     }

@@ -4,18 +4,25 @@
 //! function once, save the configured state, and restore it after a fault without running any
 //! guest code.
 
+use std::ops::RangeInclusive;
+
 use anyhow::{Result, bail, ensure};
 use wasm_encoder::{ExportKind, ExportSection, RawSection};
-use wasmparser::{ExportSectionReader, ExternalKind, FunctionBody, Operator, Parser, Payload};
+use wasmparser::{
+    ElementItems, ExportSectionReader, ExternalKind, FunctionBody, Operator, Parser, Payload,
+};
 
 use crate::limits;
 
 pub(crate) const START_EXPORT: &str = "fencepost:start";
 pub(crate) const GLOBAL_EXPORT: &str = "fencepost:global:";
 
+const EMPTY_FUNCTION_COMPLEXITY: u64 = 100;
+const BRANCH_COMPLEXITY: u64 = 12;
+
 /// Refuses a valid module that would be slow to compile or to reset.
 pub(crate) fn check(binary: &[u8]) -> Result<()> {
-    let mut total = 0;
+    let (mut total, mut elements) = (0, 0);
     for payload in Parser::new(0).parse_all(binary) {
         match payload? {
             Payload::ImportSection(imports) => {
@@ -36,18 +43,21 @@ pub(crate) fn check(binary: &[u8]) -> Result<()> {
             Payload::GlobalSection(it) => at_most(it.count(), limits::SECTION_ITEMS, "globals")?,
             Payload::ExportSection(it) => at_most(it.count(), limits::SECTION_ITEMS, "exports")?,
             Payload::DataSection(it) => at_most(it.count(), limits::SECTION_ITEMS, "segments")?,
-            Payload::ElementSection(it) => at_most(it.count(), limits::SECTION_ITEMS, "segments")?,
+            Payload::ElementSection(segments) => {
+                at_most(segments.count(), limits::SECTION_ITEMS, "segments")?;
+                for segment in segments {
+                    elements += match segment?.items {
+                        ElementItems::Functions(it) => it.count(),
+                        ElementItems::Expressions(_, it) => it.count(),
+                    } as usize;
+                }
+            }
             Payload::CodeSectionEntry(body) => total += complexity(&body)?,
             _ => {}
         }
     }
-    ensure!(
-        total <= limits::COMPLEXITY,
-        "the module would take too long to compile: its complexity is {total}, and the limit is \
-         {}; split or shrink its largest functions",
-        limits::COMPLEXITY
-    );
-    Ok(())
+    at_most(elements, limits::TABLE_ELEMENTS, "table elements")?;
+    at_most(total, limits::COMPLEXITY, "units of complexity")
 }
 
 fn at_most<N: PartialOrd + std::fmt::Display>(count: N, limit: N, what: &str) -> Result<()> {
@@ -58,7 +68,7 @@ fn at_most<N: PartialOrd + std::fmt::Display>(count: N, limit: N, what: &str) ->
     Ok(())
 }
 
-/// Estimates the work of compiling a function, in which every value may be live in every block.
+/// Estimates the work of compiling a function, in units of about a microsecond.
 fn complexity(body: &FunctionBody<'_>) -> Result<u64> {
     let mut locals = 0;
     for group in body.get_locals_reader()? {
@@ -66,19 +76,48 @@ fn complexity(body: &FunctionBody<'_>) -> Result<u64> {
     }
     at_most(locals, limits::LOCALS, "locals in one function")?;
 
-    let (mut operators, mut blocks) = (0, 1);
-    for operator in body.get_operators_reader()? {
-        operators += 1;
-        blocks += match operator? {
-            Operator::BrTable { targets } => u64::from(targets.len()),
-            // A loop checks its fuel, which takes blocks of its own.
-            Operator::Loop { .. } => 4,
-            Operator::Block { .. } | Operator::If { .. } | Operator::BrIf { .. } => 1,
-            Operator::Call { .. } | Operator::CallIndirect { .. } => 1,
-            _ => 0,
-        };
+    let mut work = EMPTY_FUNCTION_COMPLEXITY;
+    // For each open block, the number of loops around its contents.
+    let mut loops = vec![0];
+    let mut operators = body.get_operators_reader()?;
+    while !operators.eof() {
+        let opcode = operators.get_binary_reader().read_u8()?;
+        let operator = operators.read()?;
+        let depth = loops.last().copied().unwrap_or(0);
+        match operator {
+            Operator::Loop { .. } => loops.push(depth + 1),
+            Operator::Block { .. } | Operator::If { .. } => loops.push(depth),
+            Operator::End => drop(loops.pop()),
+            _ => {}
+        }
+        at_most(depth, limits::LOOP_DEPTH, "loops inside one another")?;
+        // Each branch ends a block, in which any local may be live.
+        work += 1 + branches(opcode, &operator) * (BRANCH_COMPLEXITY + locals / 16);
     }
-    Ok(operators * 100 + blocks * (operators + locals * 50))
+    at_most(
+        work,
+        limits::FUNCTION_COMPLEXITY,
+        "units of complexity in one function",
+    )?;
+    Ok(work)
+}
+
+/// Roughly how many branches an operator compiles to. With signals off, each check is one.
+fn branches(opcode: u8, operator: &Operator<'_>) -> u64 {
+    const LOADS_AND_STORES: RangeInclusive<u8> = 0x28..=0x3e;
+    const DIVISIONS: [RangeInclusive<u8>; 2] = [0x6d..=0x70, 0x7f..=0x82];
+    const TRUNCATIONS: RangeInclusive<u8> = 0xa8..=0xb1;
+    const BULK_OPERATIONS: u8 = 0xfc;
+    match operator {
+        Operator::BrTable { targets } => targets.len().into(),
+        Operator::If { .. } | Operator::BrIf { .. } | Operator::Call { .. } => 1,
+        Operator::Loop { .. } | Operator::CallIndirect { .. } | Operator::MemoryGrow { .. } => 6,
+        Operator::TableCopy { .. } | Operator::TableInit { .. } => 30,
+        _ if LOADS_AND_STORES.contains(&opcode) => 1,
+        _ if DIVISIONS.iter().any(|it| it.contains(&opcode)) => 3,
+        _ if TRUNCATIONS.contains(&opcode) || opcode == BULK_OPERATIONS => 8,
+        _ => 0,
+    }
 }
 
 /// Rewrites a valid module without imports, as the head of this file describes.

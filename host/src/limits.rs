@@ -13,8 +13,12 @@ pub const SECTION_ITEMS: u32 = 1_000;
 pub const TYPE_VALUES: usize = 32;
 /// Locals of one function.
 pub const LOCALS: u64 = 1_000;
-/// Compile time grows faster than a function does. See `inspect::complexity`.
-pub const COMPLEXITY: u64 = 60_000_000;
+/// Compile time grows with the cube of this.
+pub const LOOP_DEPTH: u32 = 32;
+/// The estimated work of compiling a module: seconds at worst, and five times the stock policy.
+pub const COMPLEXITY: u64 = 1_500_000;
+/// The same for one function, since the compiler's time and memory grow faster than it does.
+pub const FUNCTION_COMPLEXITY: u64 = 80_000;
 
 /// A reset after a fault copies at most this much.
 pub const MEMORY_BYTES: usize = 8 << 20;

@@ -58,12 +58,23 @@ fn a_module_built_to_compile_slowly_never_reaches_the_compiler() {
         (function("(param i64)".repeat(500)), "signature"),
         (
             function("loop ".repeat(9_000) + &"end ".repeat(9_000)),
-            "too long",
+            "inside one another",
         ),
-        (function("local.get 0 br_if 0 ".repeat(20_000)), "too long"),
+        (
+            function("local.get 0 br_if 0 ".repeat(20_000)),
+            "complexity in one function",
+        ),
         (
             function("local.get 0 i32.load drop ".repeat(30_000)),
-            "too long",
+            "complexity in one function",
+        ),
+        (
+            function("local.get 0 memory.grow drop ".repeat(300)).repeat(100),
+            "complexity, and",
+        ),
+        (
+            format!("(elem func {})", "0 ".repeat(20_000)),
+            "table elements",
         ),
         ("(global i32 (i32.const 0))".repeat(5_000), "globals"),
     ] {

@@ -1,0 +1,191 @@
+//! Policies through restarts, replication and failover.
+
+use fencepost_tests::wait_for;
+
+use crate::*;
+
+/// Fills the three slots. The active policy gives 60 s, the shadow 70 s and the previous 50 s.
+fn fill_slots(server: &Server) -> [String; 3] {
+    server.ok(load("", granting(50_000)));
+    server.ok(stock(r#"{"prefix": "", "ttl_default_ms": 60000}"#));
+    server.ok(load("SHADOW ONFAULT BUILTIN", granting(70_000)));
+    slots(server)
+}
+
+/// The grant comes first: the policy must be active before anything else has waited for it.
+#[track_caller]
+fn assert_restored(server: &Server, ids: &[String; 3]) {
+    assert_eq!(default_ttl(server), 60_000);
+    assert_eq!(&slots(server), ids);
+    let shadow = server.ok("LOCK.POLICY DUMP SHADOW");
+    assert_eq!(shadow.field("on_fault").text(), "builtin");
+    server.ok("LOCK.POLICY ROLLBACK");
+    assert_eq!(default_ttl(server), 50_000);
+}
+
+fn rewrite_aof(server: &Server) {
+    let done = server.info_int("aof_rewrites");
+    server.ok("BGREWRITEAOF");
+    eventually("the rewrite ends", || {
+        server.info_int("aof_rewrites") > done && server.info_int("aof_rewrite_in_progress") == 0
+    });
+}
+
+#[test]
+fn every_slot_survives_a_snapshot() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        let ids = fill_slots(&server);
+        server.ok("DEBUG RELOAD");
+        server.ok("FLUSHALL");
+        server.shutdown("SAVE");
+        server.restart();
+        assert_restored(&server, &ids);
+    });
+}
+
+#[test]
+fn every_slot_survives_the_aof_with_and_without_a_rewrite() {
+    each_flavor(|flavor| {
+        for (preamble, rewrite) in [("yes", false), ("yes", true), ("no", true)] {
+            let args = format!("--appendonly yes --aof-use-rdb-preamble {preamble}");
+            let mut server = Server::builder(flavor).args(&args).start();
+            let ids = fill_slots(&server);
+            if rewrite {
+                rewrite_aof(&server);
+            }
+            server.shutdown("NOSAVE");
+            server.restart();
+            assert_restored(&server, &ids);
+        }
+    });
+}
+
+#[test]
+fn an_unload_survives_too() {
+    each_flavor(|flavor| {
+        let mut server = Server::builder(flavor).args("--appendonly yes").start();
+        let id = server.ok(load("", granting(50_000))).text();
+        rewrite_aof(&server);
+        server.ok("LOCK.POLICY UNLOAD");
+        server.shutdown("NOSAVE");
+        server.restart();
+        assert_eq!(default_ttl(&server), 30_000);
+        assert_eq!(slots(&server), ["-", "-", &id]);
+    });
+}
+
+#[test]
+fn a_promoted_replica_has_every_slot_from_the_stream_or_a_sync() {
+    each_flavor(|flavor| {
+        let primary = Server::start(flavor);
+        let streamed = primary.replica();
+        let ids = fill_slots(&primary);
+        streamed.catch_up(&primary);
+        streamed.ok("REPLICAOF NO ONE");
+        assert_restored(&streamed, &ids);
+
+        let synced = primary.replica();
+        synced.ok("REPLICAOF NO ONE");
+        assert_restored(&synced, &ids);
+    });
+}
+
+#[test]
+fn a_replica_runs_no_hook_and_takes_no_change() {
+    each_flavor(|flavor| {
+        let (primary, replica) = (Server::start(flavor), Server::start(flavor));
+        replica.ok(load("", granting(1)));
+        replica.follow(&primary);
+        eventually("its own policy is gone", || slots(&replica) == ["-"; 3]);
+
+        let hooks = [("on_acquire", "i64.const 60000"), ("on_end", "i64.const 0")];
+        let id = primary.ok(load("", wat(&hooks))).text();
+        eventually("the replica has the policy", || slots(&replica)[0] == id);
+        let token = primary.client().take("a me");
+        primary.client().release("a me", token);
+        replica.catch_up(&primary);
+        assert_eq!(counter(&primary, "active", "calls"), 2);
+        assert_eq!(counter(&replica, "active", "calls"), 0);
+        replica.call(load("", granting(1))).error("READONLY");
+        replica.call("LOCK.POLICY UNLOAD").error("READONLY");
+    });
+}
+
+#[test]
+fn a_grants_terms_survive_a_failover_without_their_policy() {
+    each_flavor(|flavor| {
+        let primary = Server::start(flavor);
+        let replica = primary.replica();
+        primary.ok(stock(
+            r#"{"prefix": "", "hold_max_ms": 700000, "hold_min_ms": 600000}"#,
+        ));
+        let token = primary.client().take("job a");
+        primary.ok("LOCK.POLICY UNLOAD");
+        replica.catch_up(&primary);
+        replica.ok("REPLICAOF NO ONE");
+
+        let mut client = replica.client();
+        let left = client.call(format!("LOCK.RENEW job a {token} TTL 9000000"));
+        assert!((600_000..=705_000).contains(&left.int()), "{left:?}");
+        client.release("job a", token);
+        client.assert_refused("job b");
+    });
+}
+
+#[test]
+fn snapshots_taken_during_a_compile_are_whole() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        server.ok(load("", granting(50_000)));
+        let mut loader = server.client();
+        loader.send(stock(r#"{"prefix": "", "ttl_default_ms": 60000}"#));
+        wait_for("the load ends", || {
+            server.ok("BGSAVE");
+            server.await_info("rdb_bgsave_in_progress", 0);
+            assert_eq!(server.info("rdb_last_bgsave_status").unwrap(), "ok");
+            loader.has_reply().then_some(())
+        });
+        assert_eq!(loader.read().text(), slots(&server)[0]);
+        server.shutdown("NOSAVE");
+        server.restart();
+        assert!([50_000, 60_000].contains(&default_ttl(&server)));
+    });
+}
+
+#[test]
+fn a_compile_may_be_overtaken_by_a_disconnect_a_pause_a_demotion_or_a_shutdown() {
+    each_flavor(|flavor| {
+        let (mut server, other) = (Server::start(flavor), Server::start(flavor));
+        let replica = server.replica();
+        // Each module differs, so that each is compiled.
+        let begin = |server: &Server, nth: u8| {
+            let mut command = stock(r#"{"prefix": "", "ttl_default_ms": 60000}"#);
+            command.last_mut().unwrap().extend([0, 2, 1, b'a' + nth]);
+            let mut loader = server.client();
+            let id = loader.ok("CLIENT ID").int();
+            loader.send(command);
+            eventually("the load arrives", || {
+                let list = server.ok(format!("CLIENT LIST ID {id}")).text();
+                list.contains("cmd=lock.policy")
+            });
+            loader
+        };
+
+        drop(begin(&server, 0));
+        let mut loader = begin(&server, 1);
+        server.ok("CLIENT PAUSE 1500 WRITE");
+        let id = loader.read().text();
+        eventually("the replica has the policy", || slots(&replica)[0] == id);
+
+        let mut loader = begin(&server, 2);
+        server.follow(&other);
+        loader.try_read().ok();
+        eventually("it has its primary's policy", || slots(&server) == ["-"; 3]);
+        server.ok("REPLICAOF NO ONE");
+        assert_eq!(default_ttl(&server), 30_000);
+
+        let _loader = begin(&server, 3);
+        server.shutdown("NOW");
+    });
+}
