@@ -19,13 +19,28 @@ pub const CLOCK_SKEW: Millis = Millis(5_000);
 pub const RECONNECT_GRACE: Millis = Millis(2_000);
 
 /// Ended grants remembered, to tell a resent release from a lost lease.
-pub const ENDINGS: usize = 1 << 15;
+pub const ENDINGS: usize = 1 << 16;
 /// Steps of one deadlock search. A cycle too large to find still ends with its leases.
 pub const DEADLOCK_STEPS: usize = 10_000;
-/// Holds of one owner that `on_nest` is asked about. An owner with more is refused.
-pub const NESTED_HOLDS: usize = 4 * SET_NAMES;
+/// Edges that one `DEADLOCK` error spells out.
+pub const DEADLOCK_EDGES: usize = 128;
+/// Calls of `on_nest` for one request: its names times its owner's holds.
+pub const NEST_QUESTIONS: usize = 1 << 15;
+/// Expiries or hand-offs on one name in one step. The rest follow on the next turn.
+pub const BATCH: usize = 256;
+
+/// Parts of the lock table. Each grows and is swept alone, so ten million locks stall nobody.
+pub const SHARDS: usize = 1 << 10;
+/// Groups of names that recovery tells apart. A thousand leases touch 6% of them.
+pub const CELLS: usize = 1 << 14;
 
 /// Entries that `LOCK.LOG` keeps.
 pub const LOG_ENTRIES: usize = 256;
 /// Names that each ranking of `LOCK.TOP` keeps.
 pub const RANKED_NAMES: usize = 128;
+/// How long a finished wait or hold stays in `LOCK.TOP`.
+pub const RANKED_FOR: Millis = Millis(600_000);
+/// Locks that one `LOCK.TOP BY hold` may look at.
+pub const RANKING_STEPS: usize = 50_000;
+/// Holders, waiters and links of a chain that `LOCK.INFO` lists.
+pub const LISTED: usize = 100;

@@ -1,7 +1,31 @@
 //! Fencepost's lock logic.
+//!
+//! Nothing here knows Redis, wasm or a clock: time is an argument, and effects go to the caller's
+//! [`Outside`]. Start at [`Engine`].
+
+#![forbid(unsafe_code)]
 
 pub mod bounds;
+mod crowd;
+mod endings;
+mod engine;
+mod holdings;
+pub mod insight;
+mod lease;
+mod lock;
+mod outside;
 pub mod policy;
+pub mod record;
+pub mod recovery;
+mod refusal;
+mod table;
+mod tokens;
 mod types;
+mod waiting;
 
+pub use engine::{Acquired, Engine, Patience, Request, Settings};
+pub use lease::{Hold, Lease};
+pub use outside::{Admission, Answer, Caller, Change, Grant, Outside};
+pub use refusal::{Loss, Refusal};
 pub use types::*;
+pub use waiting::WaiterId;

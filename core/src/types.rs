@@ -99,8 +99,21 @@ pub type Bytes = Arc<[u8]>;
 pub struct Owner<'a>(pub &'a [u8]);
 
 /// A numbered keyspace. Equal names in two of them are different locks.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Db(pub u32);
+
+impl Db {
+    /// Where this database's data is once the other two have changed places.
+    pub fn swapped(self, first: Self, second: Self) -> Self {
+        match self {
+            db if db == first => second,
+            db if db == second => first,
+            db => db,
+        }
+    }
+}
 
 /// Identifies a lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -154,5 +167,30 @@ pub struct Quoted<'a>(pub &'a [u8]);
 impl std::fmt::Display for Quoted<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "\"{}\"", self.0.escape_ascii())
+    }
+}
+
+/// One reading of both clocks, for times that leave this process.
+///
+/// Either clock may be the wrong one, so a writer stamps the later and a reader believes the
+/// earlier. A lease in transit can then only seem to have more time left, never less.
+#[derive(Clone, Copy, Debug)]
+pub struct Clocks {
+    pub now: Instant,
+    pub wall_us: u64,
+}
+
+impl Clocks {
+    #[inline]
+    pub fn stamp(self) -> u64 {
+        self.wall_us.max(self.now.0)
+    }
+
+    /// The local deadline of what had `left_us` to run at another process's `stamp`.
+    pub fn deadline(self, stamp: u64, left_us: u64) -> Instant {
+        let surely_passed = (self.wall_us.min(self.now.0))
+            .saturating_sub(stamp)
+            .saturating_sub(bounds::CLOCK_SKEW.micros());
+        Instant(self.now.0 + left_us.saturating_sub(surely_passed))
     }
 }

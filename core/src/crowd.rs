@@ -1,0 +1,148 @@
+//! The holders of a name that has several, indexed so that no operation visits them all.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use hashbrown::HashMap;
+
+use crate::{Bytes, Hold, Instant, Lease, Limit, Owner, Token};
+
+/// The limits of those who take up room on a name.
+#[derive(Debug, Default)]
+pub struct Occupants {
+    count: usize,
+    by_limit: BTreeMap<Limit, usize>,
+}
+
+impl Occupants {
+    pub fn add(&mut self, limit: Limit) {
+        self.count += 1;
+        *self.by_limit.entry(limit).or_default() += 1;
+    }
+
+    pub fn remove(&mut self, limit: Limit) {
+        let Some(alike) = self.by_limit.get_mut(&limit) else {
+            return;
+        };
+        self.count -= 1;
+        *alike -= 1;
+        if *alike == 0 {
+            self.by_limit.remove(&limit);
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            count: self.count,
+            strictest: *self.by_limit.keys().next().unwrap_or(&Limit::SHARED),
+        }
+    }
+}
+
+/// How full a name is.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub count: usize,
+    pub strictest: Limit,
+}
+
+impl Load {
+    pub const NONE: Self = Self {
+        count: 0,
+        strictest: Limit::SHARED,
+    };
+
+    #[inline]
+    pub fn one(limit: Limit) -> Self {
+        Self {
+            count: 1,
+            strictest: limit,
+        }
+    }
+
+    #[inline]
+    pub fn and(self, other: Self) -> Self {
+        Self {
+            count: self.count + other.count,
+            strictest: self.strictest.min(other.strictest),
+        }
+    }
+
+    /// The one rule of exclusion: one more holder passes neither its own limit nor another's.
+    #[inline]
+    pub fn admits(self, limit: Limit) -> bool {
+        self.count < self.strictest.min(limit).0 as usize
+    }
+}
+
+#[derive(Debug)]
+pub struct Crowd {
+    pub name: Box<[u8]>,
+    by_token: BTreeMap<Token, (Bytes, Lease)>,
+    by_owner: HashMap<Bytes, Token>,
+    by_deadline: BTreeSet<(Instant, Token)>,
+    occupants: Occupants,
+}
+
+impl Crowd {
+    /// The three indexes, measured with half-full nodes and a 36-byte owner.
+    pub const BYTES_PER_HOLDER: usize = 280;
+
+    pub fn new(name: &[u8]) -> Self {
+        Self {
+            name: name.into(),
+            by_token: BTreeMap::new(),
+            by_owner: HashMap::new(),
+            by_deadline: BTreeSet::new(),
+            occupants: Occupants::default(),
+        }
+    }
+
+    /// The crowd must have neither this owner nor this token.
+    pub fn insert(&mut self, Hold { owner, lease }: Hold<'_>) {
+        let owner = Bytes::from(owner.0);
+        self.by_owner.insert(owner.clone(), lease.token);
+        self.by_token.insert(lease.token, (owner, lease));
+        self.by_deadline.insert((lease.deadline, lease.token));
+        self.occupants.add(lease.limit);
+    }
+
+    pub fn remove(&mut self, token: Token) {
+        if let Some((owner, lease)) = self.by_token.remove(&token) {
+            self.by_owner.remove(&owner);
+            self.by_deadline.remove(&(lease.deadline, token));
+            self.occupants.remove(lease.limit);
+        }
+    }
+
+    pub fn load(&self) -> Load {
+        self.occupants.load()
+    }
+
+    pub fn with_token(&self, token: Token) -> Option<Hold<'_>> {
+        self.by_token.get(&token).map(as_hold)
+    }
+
+    pub fn of(&self, owner: Owner<'_>) -> Option<Hold<'_>> {
+        self.with_token(*self.by_owner.get(owner.0)?)
+    }
+
+    pub fn first_to_end(&self) -> Option<Hold<'_>> {
+        self.with_token(self.by_deadline.first()?.1)
+    }
+
+    pub fn last_deadline(&self) -> Instant {
+        self.by_deadline.last().map_or(Instant(0), |last| last.0)
+    }
+
+    /// Oldest first.
+    pub fn holds(&self) -> impl Iterator<Item = Hold<'_>> {
+        self.by_token.values().map(as_hold)
+    }
+}
+
+fn as_hold((owner, lease): &(Bytes, Lease)) -> Hold<'_> {
+    Hold {
+        owner: Owner(owner),
+        lease: *lease,
+    }
+}

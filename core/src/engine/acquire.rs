@@ -1,0 +1,376 @@
+//! A request arrives: it is a resend, or it is granted, queued or refused.
+
+use smallvec::SmallVec;
+
+use super::{Engine, HoldBuf};
+use crate::bounds::NEST_QUESTIONS;
+use crate::policy::{Ending, Facts, Objection, Policy, Terms};
+use crate::table::Spot;
+use crate::waiting::{Decision, Place, State, Waiter};
+use crate::{
+    Answer, Change, Db, Grant, Hold, Instant, Lease, Limit, Millis, Outside, Owner, Refusal,
+    WaiterId,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Patience {
+    Try,
+    /// Blocks for up to this long.
+    Wait(Millis),
+    /// Answers at once, and keeps its place if it asks again within this long.
+    Queue(Millis),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    pub db: Db,
+    pub names: &'a [&'a [u8]],
+    pub owner: Owner<'a>,
+    pub ttl: Option<Millis>,
+    pub patience: Patience,
+    pub limit: Limit,
+    pub priority: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acquired {
+    Granted(Grant),
+    NotGranted,
+    /// The caller blocks, and then calls [`Engine::attach`].
+    Waiting(WaiterId),
+}
+
+impl<P: Policy> Engine<P> {
+    pub fn acquire(
+        &mut self,
+        now: Instant,
+        request: &Request<'_>,
+        out: &mut impl Outside,
+    ) -> Result<Acquired, Refusal> {
+        self.settings.check_ttl(request.ttl)?;
+        let spots = &*self.spots(request.db, request.names);
+        let is_in_use = |spot| self.table.get(spot).is_some() || self.is_awaited(spot);
+        if spots.iter().any(is_in_use) {
+            self.settle_all(now, spots, out);
+            if let Some(grant) = self.resend_by_holder(now, request, spots)? {
+                return Ok(Acquired::Granted(grant));
+            }
+            if let Some(id) = self.resend_by_waiter(now, request, spots, out)? {
+                return self.ask_again(now, id, request.patience, spots, out);
+            }
+        }
+
+        let is_open = self.is_turn_of(now, spots, request.limit, None);
+        let will_wait = !is_open && request.patience != Patience::Try;
+        let (decision, rank) = self.decide(now, request, spots, will_wait)?;
+        if !is_open {
+            let (state, patience) = match request.patience {
+                Patience::Try => return Ok(Acquired::NotGranted),
+                Patience::Wait(patience) => (State::Blocked, patience),
+                Patience::Queue(patience) => (State::Polling, patience),
+            };
+            let place = self.waiting.next_place(self.policy.generation(), rank);
+            if !self.is_turn_of(now, spots, request.limit, Some(place)) {
+                let waiter = Waiter {
+                    db: request.db,
+                    names: request.names.iter().map(|&name| name.into()).collect(),
+                    owner: request.owner.0.into(),
+                    decision,
+                    place,
+                    arrived: now,
+                    deadline: now + patience,
+                    state,
+                    lapses: now + patience,
+                    callers: SmallVec::new(),
+                    blocked_at: 0,
+                };
+                return self.enqueue(now, waiter, spots);
+            }
+        }
+        let grant = self.grant(now, spots, request.owner, &decision, out);
+        Ok(Acquired::Granted(grant))
+    }
+
+    #[inline]
+    pub(super) fn is_awaited(&self, spot: &Spot<'_>) -> bool {
+        self.waiting.queue(spot.key).is_some()
+    }
+
+    /// Whether each name has room, and nobody in line ahead of `place`. `None` is the very back.
+    #[inline]
+    pub(super) fn is_turn_of(
+        &self,
+        now: Instant,
+        spots: &[Spot<'_>],
+        limit: Limit,
+        place: Option<Place>,
+    ) -> bool {
+        spots.iter().all(|spot| {
+            let head = self.waiting.queue(spot.key).and_then(|queue| queue.head());
+            head.is_none_or(|head| place.is_some_and(|place| place <= head))
+                && self.has_room(now, spot, limit)
+        })
+    }
+
+    /// The one place where a lease begins.
+    #[inline]
+    pub(super) fn grant(
+        &mut self,
+        now: Instant,
+        spots: &[Spot<'_>],
+        owner: Owner<'_>,
+        decision: &Decision,
+        out: &mut impl Outside,
+    ) -> Grant {
+        let (token, ttl) = (self.tokens.next(now), decision.ttl);
+        self.table.ledger.note_length(ttl);
+        for (spot, &terms) in spots.iter().zip(&decision.terms) {
+            // A crowd's expiries end a batch at a time, so this owner's may still be there.
+            if let Some(lapsed) = self.table.get(spot).and_then(|lock| lock.of(owner)) {
+                self.end(
+                    now,
+                    spot,
+                    HoldBuf::from(lapsed).as_hold(),
+                    Ending::Withdrawn,
+                    out,
+                );
+            }
+            let lease = Lease {
+                token,
+                granted: now,
+                deadline: now + ttl,
+                ttl,
+                revision: 0,
+                limit: decision.limit,
+                terms,
+            };
+            self.insert_hold(spot, Hold { owner, lease });
+            out.changed(spot.key, Change::Granted(Hold { owner, lease }));
+        }
+        self.insight.grants += 1;
+        if !self.waiting.is_empty() && spots.iter().any(|spot| self.is_awaited(spot)) {
+            spots.iter().for_each(|spot| self.schedule(now, spot));
+            self.break_cycles_through(now, owner, out);
+        }
+        Grant {
+            token,
+            ttl,
+            at: now,
+            is_new: true,
+        }
+    }
+
+    fn resend_by_holder(
+        &self,
+        now: Instant,
+        request: &Request<'_>,
+        spots: &[Spot<'_>],
+    ) -> Result<Option<Grant>, Refusal> {
+        // A grant under recovery is not to be trusted, so its owner waits like anybody else.
+        let trusted = spots
+            .iter()
+            .filter(|spot| self.recovery.closed_until(now, spot).is_none());
+        let held: SmallVec<[Lease; 1]> = trusted
+            .filter_map(|spot| self.live_lease(now, spot, request.owner))
+            .collect();
+        let Some(first) = held.iter().min_by_key(|lease| lease.deadline) else {
+            return Ok(None);
+        };
+        if held.len() < spots.len() || held.iter().any(|lease| lease.token != first.token) {
+            return Err(Refusal::Overlap);
+        }
+        if first.limit != request.limit {
+            return Err(Refusal::OtherLimit(first.limit));
+        }
+        Ok(Some(Grant {
+            token: first.token,
+            ttl: first.deadline - now,
+            at: now,
+            is_new: false,
+        }))
+    }
+
+    /// The waiter that this request repeats, if any.
+    fn resend_by_waiter(
+        &mut self,
+        now: Instant,
+        request: &Request<'_>,
+        spots: &[Spot<'_>],
+        out: &mut impl Outside,
+    ) -> Result<Option<WaiterId>, Refusal> {
+        for spot in spots {
+            let id = self
+                .waiting
+                .queue(spot.key)
+                .and_then(|q| q.member(request.owner));
+            let Some(waiter) = id.and_then(|id| self.waiting.get(id)) else {
+                continue;
+            };
+            let same_names = waiter
+                .names
+                .iter()
+                .map(|name| &**name)
+                .eq(request.names.iter().copied());
+            let (id, limit) = (waiter.place.id, waiter.decision.limit);
+            if waiter.lapses <= now {
+                self.dismiss(now, id, Answer::NotGranted, out);
+            } else if same_names && limit == request.limit {
+                return Ok(Some(id));
+            } else if waiter.state == State::Absent {
+                // Its client has moved on to something else.
+                self.dismiss(now, id, Answer::NotGranted, out);
+            } else if same_names {
+                return Err(Refusal::OtherLimit(limit));
+            } else {
+                return Err(Refusal::Overlap);
+            }
+        }
+        Ok(None)
+    }
+
+    /// A waiter claims its turn, or keeps its place.
+    fn ask_again(
+        &mut self,
+        now: Instant,
+        id: WaiterId,
+        patience: Patience,
+        spots: &[Spot<'_>],
+        out: &mut impl Outside,
+    ) -> Result<Acquired, Refusal> {
+        let Some(waiter) = self.waiting.get_mut(id) else {
+            return Ok(Acquired::NotGranted);
+        };
+        let (was, limit, place) = (waiter.state, waiter.decision.limit, waiter.place);
+        let state = match (was, patience) {
+            (State::Blocked, _) | (State::Absent | State::Polling, Patience::Try) => was,
+            (State::Absent, Patience::Wait(_)) => State::Blocked,
+            (_, Patience::Wait(patience)) => {
+                waiter.deadline = now + patience;
+                State::Blocked
+            }
+            (_, Patience::Queue(patience)) => {
+                waiter.deadline = now + patience;
+                State::Polling
+            }
+            (State::Reserved, Patience::Try) => State::Polling,
+        };
+        if state != State::Absent {
+            self.waiting.set_state(id, state, Instant::NEVER);
+        }
+
+        let is_its_turn = match was {
+            State::Reserved => spots.iter().all(|spot| self.has_room(now, spot, limit)),
+            _ => self.is_turn_of(now, spots, limit, Some(place)),
+        };
+        if is_its_turn && let Some(grant) = self.grant_waiter(now, id, out) {
+            spots
+                .iter()
+                .for_each(|spot| self.waiting.wake_by(spot.key, now));
+            return Ok(Acquired::Granted(grant));
+        }
+        if state != was {
+            self.refuse_if_deadlocked(now, id)?;
+            spots.iter().for_each(|spot| self.schedule(now, spot));
+        }
+        Ok(match patience {
+            Patience::Wait(_) => Acquired::Waiting(id),
+            _ => Acquired::NotGranted,
+        })
+    }
+
+    fn enqueue(
+        &mut self,
+        now: Instant,
+        waiter: Waiter,
+        spots: &[Spot<'_>],
+    ) -> Result<Acquired, Refusal> {
+        let most = self.settings.max_waiters;
+        if self.waiting.len() >= most {
+            let reason = format!("this server has fencepost.max-waiters ({most}) waiters already");
+            return Err(Refusal::QueueFull(reason));
+        }
+        let (id, state) = (waiter.place.id, waiter.state);
+        self.waiting.insert(waiter);
+        self.refuse_if_deadlocked(now, id)?;
+        spots.iter().for_each(|spot| self.schedule(now, spot));
+        Ok(match state {
+            State::Blocked => Acquired::Waiting(id),
+            _ => Acquired::NotGranted,
+        })
+    }
+
+    /// Asks the policy about each name. Any objection wins; the least TTL and latest rank apply.
+    #[inline]
+    fn decide(
+        &mut self,
+        now: Instant,
+        request: &Request<'_>,
+        spots: &[Spot<'_>],
+        will_wait: bool,
+    ) -> Result<(Decision, i64), Refusal> {
+        let max_ttl = self.settings.max_ttl;
+        let mut decision = Decision {
+            limit: request.limit,
+            ttl: max_ttl,
+            terms: SmallVec::new(),
+        };
+        let mut rank = i64::MIN;
+        let nested = match self.policy.watches_nesting() {
+            true => self.holdings.of(request.owner).map_or(0, |held| held.len()),
+            false => 0,
+        };
+        self.policy.begin(spots.len());
+        for spot in spots {
+            let facts = Facts {
+                limit: request.limit,
+                requested_ttl: request.ttl,
+                priority: request.priority,
+                wait: match request.patience {
+                    Patience::Try => Millis::ZERO,
+                    Patience::Wait(patience) | Patience::Queue(patience) => patience,
+                },
+                will_wait,
+                ..self.facts(now, spot, request.owner)
+            };
+            let offer = match nested {
+                0 => Ok(()),
+                _ => self.check_nesting(&facts, nested * spots.len()),
+            }
+            .and_then(|()| self.policy.on_acquire(&facts))
+            .map_err(|objection| self.note_objection(request.db, &facts, objection))?;
+
+            let terms = Terms {
+                hold_min: offer.terms.hold_min.min(max_ttl),
+                expiry_delay: offer.terms.expiry_delay.min(max_ttl),
+                ..offer.terms
+            };
+            decision.terms.push(terms);
+            decision.ttl = decision.ttl.min(offer.ttl.max(Millis(1)));
+            if terms.hold_max != Millis::ZERO {
+                decision.ttl = decision.ttl.min(terms.hold_max);
+            }
+            if will_wait {
+                rank = rank.max(self.policy.on_queue(&facts).unwrap_or_else(|objection| {
+                    self.note_objection(request.db, &facts, objection);
+                    i64::MAX
+                }));
+            }
+        }
+        Ok((decision, rank))
+    }
+
+    fn check_nesting(&mut self, facts: &Facts<'_>, questions: usize) -> Result<(), Objection> {
+        if questions > NEST_QUESTIONS {
+            return Err(Objection::Denied(format!(
+                "checking lock order would take {questions} comparisons, and the limit is {NEST_QUESTIONS}"
+            )));
+        }
+        for held in self.holdings.of(facts.owner).into_iter().flatten() {
+            let spot = self.table.spot(held.as_key());
+            if self.live_lease(facts.now, &spot, facts.owner).is_some() {
+                self.policy.on_nest(facts, &held.name)?;
+            }
+        }
+        Ok(())
+    }
+}

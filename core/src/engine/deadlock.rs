@@ -1,0 +1,254 @@
+//! Finding waits that can never end.
+//!
+//! An owner that waits is taken to release nothing. A waiter is then *stuck* if, on one of its
+//! names, a stuck waiter is ahead of it, or the holders that are themselves stuck leave it no room.
+//! The search gathers what a waiter depends on, supposes all of it stuck, and strikes off whoever
+//! has no such reason. So a semaphore with a holder outside the cycle raises no alarm.
+//!
+//! Only a new waiter, or a grant to an owner that waits elsewhere, can make a waiter stuck.
+
+use std::collections::VecDeque;
+
+use hashbrown::HashMap;
+
+use super::Engine;
+use crate::bounds::{DEADLOCK_EDGES, DEADLOCK_STEPS};
+use crate::crowd::Load;
+use crate::insight::Event;
+use crate::policy::Policy;
+use crate::waiting::Waiter;
+use crate::{Answer, Hold, Instant, Key, Outside, Owner, Quoted, Refusal, WaiterId};
+
+/// What one waiter depends on for one name.
+struct Front<'a> {
+    name: &'a [u8],
+    ahead: Vec<WaiterId>,
+    /// Holders that wait, with their waits.
+    holders: Vec<(Hold<'a>, &'a [WaiterId])>,
+}
+
+/// The waiters still supposed stuck.
+type Suspects<'a> = HashMap<WaiterId, (&'a Waiter, Vec<Front<'a>>)>;
+
+/// One reason for being stuck.
+struct Edge<'a> {
+    name: &'a [u8],
+    relation: &'static str,
+    to: WaiterId,
+}
+
+impl<P: Policy> Engine<P> {
+    /// Removes a waiter that has just joined a line and is stuck there.
+    pub(super) fn refuse_if_deadlocked(
+        &mut self,
+        now: Instant,
+        id: WaiterId,
+    ) -> Result<(), Refusal> {
+        let Some(refusal) = self.report_deadlock(now, id, &mut { DEADLOCK_STEPS }) else {
+            return Ok(());
+        };
+        if let Some(waiter) = self.waiting.remove(id) {
+            self.wake_names_of(now, &waiter);
+        }
+        Err(refusal)
+    }
+
+    /// Refuses those waits of a new holder that its grant has made hopeless.
+    pub(super) fn break_cycles_through(
+        &mut self,
+        now: Instant,
+        owner: Owner<'_>,
+        out: &mut impl Outside,
+    ) {
+        let mut steps = DEADLOCK_STEPS;
+        let waits = self.waiting.of(owner).iter().take(steps);
+        for id in waits.copied().collect::<Vec<_>>() {
+            if let Some(refusal) = self.report_deadlock(now, id, &mut steps) {
+                self.dismiss(now, id, Answer::Refused(refusal), out);
+            }
+        }
+    }
+
+    fn report_deadlock(
+        &mut self,
+        now: Instant,
+        id: WaiterId,
+        steps: &mut usize,
+    ) -> Option<Refusal> {
+        let cycle = self.find_deadlock(now, id, steps)?;
+        let waiter = self.waiting.get(id)?;
+        let (key, owner) = (waiter.keys().next()?, Owner(&waiter.owner));
+        self.insight
+            .note(now, Event::Deadlock, key, owner, cycle.clone());
+        Some(Refusal::Deadlock(cycle))
+    }
+
+    /// Whatever lies beyond `steps` is taken to make progress, so the bound raises no false alarm.
+    fn find_deadlock(&self, now: Instant, start: WaiterId, steps: &mut usize) -> Option<String> {
+        let waiter = self.waiting.get(start)?;
+        if let [name] = &*waiter.names {
+            let key = Key {
+                db: waiter.db,
+                name,
+            };
+            if !self.waiting.queue(key)?.has_sets()
+                && self.waiting_holders(now, key, steps).is_empty()
+            {
+                return None;
+            }
+        }
+        let (mut suspects, found) = self.gather(now, start, steps);
+        if suspects
+            .values()
+            .flat_map(|(_, fronts)| fronts)
+            .all(|f| f.holders.is_empty())
+        {
+            // Queue order alone has no cycles.
+            return None;
+        }
+        strike_off(&mut suspects, found);
+        suspects
+            .contains_key(&start)
+            .then(|| describe(&suspects, start))
+    }
+
+    /// Everything that `start` depends on, and for each waiter those that depend on it.
+    fn gather(
+        &self,
+        now: Instant,
+        start: WaiterId,
+        steps: &mut usize,
+    ) -> (Suspects<'_>, HashMap<WaiterId, Vec<WaiterId>>) {
+        let mut suspects = Suspects::new();
+        let mut dependants: HashMap<WaiterId, Vec<WaiterId>> = HashMap::new();
+        let mut unvisited = VecDeque::from([start]);
+        while let Some(id) = unvisited.pop_front().filter(|_| *steps > 0) {
+            let waiter = self.waiting.get(id).filter(|waiter| now < waiter.lapses);
+            let Some(waiter) = waiter.filter(|_| !suspects.contains_key(&id)) else {
+                continue;
+            };
+            let mut fronts = Vec::new();
+            for key in waiter.keys().take(*steps) {
+                let queue = self.waiting.queue(key).into_iter();
+                let ahead = queue.flat_map(|queue| queue.standing_for_those_ahead(waiter.place));
+                let front = Front {
+                    name: key.name,
+                    ahead: ahead.take(*steps).collect(),
+                    holders: self.waiting_holders(now, key, steps),
+                };
+                let waits = front.holders.iter().flat_map(|(_, waits)| *waits);
+                for &next in front.ahead.iter().chain(waits).take(*steps) {
+                    *steps -= 1;
+                    dependants.entry(next).or_default().push(id);
+                    unvisited.push_back(next);
+                }
+                fronts.push(front);
+            }
+            suspects.insert(id, (waiter, fronts));
+        }
+        (suspects, dependants)
+    }
+
+    fn waiting_holders(
+        &self,
+        now: Instant,
+        key: Key<'_>,
+        steps: &mut usize,
+    ) -> Vec<(Hold<'_>, &[WaiterId])> {
+        let Some(lock) = self.table.get(&self.table.spot(key)) else {
+            *steps = steps.saturating_sub(1);
+            return Vec::new();
+        };
+        let with_waits = |hold| {
+            let Hold { owner, lease } = hold;
+            let waits = self.waiting.of(owner);
+            (lease.is_live(now) && !waits.is_empty()).then_some((hold, waits))
+        };
+        // Either side may be huge, so go through the smaller.
+        let (holders, owners) = (lock.load().count, self.waiting.owners());
+        let most = holders.min(owners.len()).min(*steps);
+        *steps -= most;
+        if holders <= owners.len() {
+            lock.holds().take(most).filter_map(with_waits).collect()
+        } else {
+            owners
+                .take(most)
+                .filter_map(|owner| lock.of(owner))
+                .filter_map(with_waits)
+                .collect()
+        }
+    }
+}
+
+/// Leaves only the waiters that have a reason to be stuck among those left.
+fn strike_off(suspects: &mut Suspects<'_>, mut dependants: HashMap<WaiterId, Vec<WaiterId>>) {
+    let mut unsure: Vec<_> = suspects.keys().copied().collect();
+    unsure.sort_unstable();
+    // In rounds, so that a waiter with many dependencies is not looked at once for each.
+    while !unsure.is_empty() {
+        let mut next = Vec::new();
+        for id in unsure {
+            if suspects.contains_key(&id) && reasons(suspects, id).is_empty() {
+                suspects.remove(&id);
+                next.extend(dependants.remove(&id).unwrap_or_default());
+            }
+        }
+        next.sort_unstable();
+        next.dedup();
+        unsure = next;
+    }
+}
+
+/// Why this waiter is stuck, on the first name where it is.
+fn reasons<'a>(suspects: &Suspects<'a>, id: WaiterId) -> Vec<Edge<'a>> {
+    let (waiter, fronts) = &suspects[&id];
+    let first_stuck = |ids: &[WaiterId]| ids.iter().copied().find(|id| suspects.contains_key(id));
+    for &Front {
+        name,
+        ref ahead,
+        ref holders,
+    } in fronts
+    {
+        let stuck = || {
+            holders
+                .iter()
+                .filter_map(|(hold, waits)| Some((hold, first_stuck(waits)?)))
+        };
+        let load = stuck().fold(Load::NONE, |load, (hold, _)| {
+            load.and(Load::one(hold.lease.limit))
+        });
+        let edge = |relation, to| Edge { name, relation, to };
+        if !load.admits(waiter.decision.limit) {
+            return stuck().map(|(_, to)| edge("held by", to)).collect();
+        }
+        if let Some(to) = first_stuck(ahead) {
+            return vec![edge("queued behind", to)];
+        }
+    }
+    Vec::new()
+}
+
+fn describe(stuck: &Suspects<'_>, start: WaiterId) -> String {
+    let owner = |id| Quoted(&stuck[&id].0.owner);
+    let mut told = vec![start];
+    let mut edges = Vec::new();
+    let mut index = 0;
+    while let Some(&id) = told.get(index) {
+        for Edge { name, relation, to } in reasons(stuck, id) {
+            if edges.len() == DEADLOCK_EDGES {
+                return edges.join("; ") + "; and more";
+            }
+            edges.push(format!(
+                "{} waits for {}, {relation} {}",
+                owner(id),
+                Quoted(name),
+                owner(to)
+            ));
+            if !told.contains(&to) {
+                told.push(to);
+            }
+        }
+        index += 1;
+    }
+    edges.join("; ")
+}

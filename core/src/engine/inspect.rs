@@ -1,0 +1,215 @@
+//! Questions that change no lock. Each does bounded work.
+
+use std::cmp::Reverse;
+
+use hashbrown::HashSet;
+
+use super::Engine;
+use crate::bounds::{LISTED, RANKING_STEPS};
+use crate::crowd::Load;
+use crate::insight::{Blocker, Link, LockView, Rank, RankBy, WaiterView};
+use crate::lock::Lock;
+use crate::policy::Policy;
+use crate::waiting::{Queue, State, Waiter};
+use crate::{Hold, Instant, Key, KeyBuf, Limit, Millis, Owner};
+
+impl<P: Policy> Engine<P> {
+    pub fn lock_count(&self) -> usize {
+        self.table.len()
+    }
+
+    pub fn waiter_count(&self) -> usize {
+        self.waiting.len()
+    }
+
+    #[inline]
+    fn lock(&self, key: Key<'_>) -> Option<&Lock> {
+        self.table.get(&self.table.spot(key))
+    }
+
+    #[inline]
+    pub fn has_lock(&self, key: Key<'_>) -> bool {
+        self.lock(key).is_some()
+    }
+
+    /// When the first and the last of the name's leases end.
+    pub fn deadlines(&self, key: Key<'_>) -> Option<(Instant, Instant)> {
+        (self.lock(key)).map(|lock| (lock.first_deadline(), lock.last_deadline()))
+    }
+
+    /// Every hold, ended or not, oldest first.
+    pub fn holds(&self, key: Key<'_>) -> impl Iterator<Item = Hold<'_>> + use<'_, P> {
+        self.lock(key).into_iter().flat_map(Lock::holds)
+    }
+
+    pub fn memory_bytes(&self, key: Key<'_>) -> usize {
+        self.lock(key).map_or(0, Lock::memory_bytes)
+    }
+
+    pub fn awaited_names(&self) -> impl Iterator<Item = &KeyBuf> {
+        self.waiting.queues().map(|(key, _)| key)
+    }
+
+    pub fn view(&self, now: Instant, key: Key<'_>) -> LockView<'_> {
+        let spot = self.table.spot(key);
+        let lock = self
+            .table
+            .get(&spot)
+            .filter(|lock| now < lock.last_deadline());
+        let holds = lock.into_iter().flat_map(Lock::holds).take(LISTED);
+        let (holders, ended): (Vec<_>, Vec<_>) = holds.partition(|hold| hold.lease.is_live(now));
+        let queue = self.waiting.queue(key);
+        let waiters = queue
+            .map(|queue| self.first_waiters(queue))
+            .unwrap_or_default();
+        LockView {
+            mode: lock.map(|lock| lock.load().strictest),
+            holder_count: lock.map_or(0, |lock| lock.load().count) - ended.len(),
+            waiter_count: queue.map_or(0, |queue| queue.members().len()),
+            recovery: (self.recovery.closed_until(now, &spot))
+                .map_or(Millis::ZERO, |until| (until - now).max(Millis(1))),
+            holders,
+            waiters: waiters
+                .into_iter()
+                .map(|waiter| self.waiter_view(now, waiter))
+                .collect(),
+        }
+    }
+
+    /// In order of service.
+    fn first_waiters(&self, queue: &Queue) -> Vec<&Waiter> {
+        let ids: HashSet<_> = queue
+            .line()
+            .take(LISTED)
+            .chain(queue.members().take(LISTED))
+            .collect();
+        let mut waiters: Vec<_> = ids
+            .into_iter()
+            .filter_map(|id| self.waiting.get(id))
+            .collect();
+        waiters.sort_by_key(|waiter| (waiter.state != State::Reserved, waiter.place));
+        waiters.truncate(LISTED);
+        waiters
+    }
+
+    fn waiter_view<'a>(&'a self, now: Instant, waiter: &'a Waiter) -> WaiterView<'a> {
+        let mut blocked_by = Vec::new();
+        let mut next = Some(waiter).filter(|waiter| waiter.state != State::Reserved);
+        while let Some(link) = next.and_then(|waiter| self.blocker(now, waiter)) {
+            if blocked_by.len() == LISTED || blocked_by.contains(&link) {
+                break;
+            }
+            blocked_by.push(link);
+            next = match link.blocker {
+                Blocker::Holder(owner) | Blocker::Waiter(owner) => self
+                    .waiting
+                    .of(owner)
+                    .first()
+                    .and_then(|&id| self.waiting.get(id)),
+                _ => None,
+            };
+        }
+        WaiterView {
+            owner: Owner(&waiter.owner),
+            state: match waiter.state {
+                State::Blocked => "blocked",
+                State::Polling => "queued",
+                State::Reserved => "reserved",
+                State::Absent => "disconnected",
+            },
+            limit: waiter.decision.limit,
+            waited: now - waiter.arrived,
+            names: waiter.names.len(),
+            blocked_by,
+        }
+    }
+
+    fn blocker<'a>(&'a self, now: Instant, waiter: &'a Waiter) -> Option<Link<'a>> {
+        let key = waiter.keys().nth(self.first_obstacle(now, waiter)?)?;
+        let spot = self.table.spot(key);
+        let load = self.table.get(&spot).map_or(Load::NONE, Lock::load);
+        let ahead = self.waiting.queue(key)?.just_ahead_of(waiter.place);
+        let blocker = if self.recovery.closed_until(now, &spot).is_some() {
+            Blocker::Recovery
+        } else if load.strictest == Limit::CLOSED {
+            Blocker::Closed
+        } else if !load.admits(waiter.decision.limit) {
+            Blocker::Holder(self.holds(key).next()?.owner)
+        } else if let Some(ahead) = ahead {
+            Blocker::Waiter(Owner(&self.waiting.get(ahead)?.owner))
+        } else {
+            Blocker::Reserved
+        };
+        Some(Link {
+            name: key.name,
+            blocker,
+        })
+    }
+
+    pub fn top(&mut self, now: Instant, by: RankBy, count: usize) -> Vec<Rank> {
+        let mut keys: HashSet<KeyBuf> = match by {
+            RankBy::Waiters => self
+                .best_queues(count, |queue| queue.len() as u64)
+                .collect(),
+            RankBy::Wait => (self
+                .best_queues(count, |queue| queue.head().map_or(0, |p| p.id.seniority())))
+            .chain(self.insight.longest_waits.keys().cloned())
+            .collect(),
+            RankBy::Hold => (self.table.oldest(count, RANKING_STEPS).into_iter())
+                .map(|(_, key)| key)
+                .chain(self.insight.longest_holds.keys().cloned())
+                .collect(),
+        };
+        let mut ranks: Vec<_> = keys.drain().map(|key| self.rank(now, key)).collect();
+        ranks.sort_by_cached_key(|rank| {
+            let measure = match by {
+                RankBy::Waiters => rank.waiters,
+                RankBy::Wait => rank.wait.0 as usize,
+                RankBy::Hold => rank.hold.0 as usize,
+            };
+            (Reverse((measure, rank.wait)), rank.key.clone())
+        });
+        ranks.truncate(count);
+        ranks
+    }
+
+    fn best_queues(
+        &self,
+        count: usize,
+        score: impl Fn(&Queue) -> u64,
+    ) -> impl Iterator<Item = KeyBuf> {
+        let mut scored: Vec<_> = self
+            .waiting
+            .queues()
+            .map(|(key, queue)| (score(queue), key))
+            .collect();
+        if count < scored.len() {
+            scored.select_nth_unstable_by_key(count, |(score, _)| Reverse(*score));
+        }
+        scored
+            .into_iter()
+            .take(count)
+            .filter(|(score, _)| *score > 0)
+            .map(|(_, key)| key.clone())
+    }
+
+    fn rank(&self, now: Instant, key: KeyBuf) -> Rank {
+        let queue = self.waiting.queue(key.as_key());
+        let head = queue
+            .and_then(Queue::head)
+            .and_then(|place| self.waiting.get(place.id));
+        let holder = self
+            .holds(key.as_key())
+            .take(LISTED)
+            .find(|hold| hold.lease.is_live(now));
+        Rank {
+            waiters: queue.map_or(0, Queue::len),
+            wait: (head.map_or(Millis::ZERO, |waiter| now - waiter.arrived))
+                .max(self.insight.longest_waits.get(key.as_key())),
+            hold: (holder.map_or(Millis::ZERO, |hold| now - hold.lease.granted))
+                .max(self.insight.longest_holds.get(key.as_key())),
+            owner: holder.map(|hold| hold.owner.0.into()),
+            key,
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! Carrying tokens and recovery across restarts, promotions and nodes.
+
+use super::{Engine, HoldBuf};
+use crate::bounds::CELLS;
+use crate::policy::Policy;
+use crate::recovery::{Evidence, Holdback, Ledger, Partitions, Recovery};
+use crate::table::Spot;
+use crate::{Instant, KeyBuf, Lease, Token};
+
+impl<P: Policy> Engine<P> {
+    pub fn ledger(&mut self) -> &mut Ledger {
+        &mut self.table.ledger
+    }
+
+    pub fn recovery(&self) -> &Recovery {
+        &self.recovery
+    }
+
+    /// No token so far is above this.
+    pub fn token_reading(&self, now: Instant) -> Token {
+        self.tokens.reading(now)
+    }
+
+    /// Stays above a token that a primary or a file reports.
+    pub fn observe_token(&mut self, now: Instant, token: Token) {
+        self.tokens.observe(now, token);
+        self.table.ledger.note_token(token);
+    }
+
+    /// Runs level with another node of the cluster.
+    pub fn keep_pace(&mut self, now: Instant, reading: Token) {
+        self.tokens.keep_pace(now, reading);
+    }
+
+    /// This node has been promoted.
+    pub fn take_over(&mut self, now: Instant) {
+        self.tokens.take_over(now);
+        self.table.ledger.note_token(self.tokens.reading(now));
+    }
+
+    /// Starts above the last run's tokens.
+    pub fn resume_tokens(&mut self, now: Instant, evidence: &Evidence) {
+        self.observe_token(now, evidence.token_floor);
+    }
+
+    /// Holds back whatever the loaded data cannot account for. `id` is unique to this start.
+    pub fn recover(
+        &mut self,
+        now: Instant,
+        evidence: &Evidence,
+        id: u64,
+        scope: Option<Partitions>,
+    ) {
+        let mut holdback = evidence.compare(&self.table.ledger, id);
+        holdback.scope = scope;
+        // Stale data may bring back a lease that was released long ago.
+        self.cut_leases(|_, spot| evidence.leases_end(spot.cell()));
+        self.learn_holdback(now, holdback);
+    }
+
+    /// Says whether it was news.
+    pub fn learn_holdback(&mut self, now: Instant, holdback: Holdback) -> bool {
+        let is_news = self.recovery.learn(now, holdback);
+        if is_news {
+            self.recovery_changed(now);
+        }
+        is_news
+    }
+
+    /// A replica that has taken a full copy answers for its primary's past, not its own.
+    pub fn forget_holdbacks(&mut self, now: Instant) {
+        self.recovery.clear();
+        self.recovery_changed(now);
+    }
+
+    /// An operator knows that the old holders are gone.
+    pub fn end_recovery(&mut self, now: Instant) {
+        if self.recovery.status(now).is_some() {
+            self.cut_leases(|recovery, spot| recovery.closed_until(now, spot).map(|_| now));
+            self.recovery.lift();
+            self.recovery_changed(now);
+        }
+    }
+
+    fn recovery_changed(&mut self, now: Instant) {
+        for cell in 0..CELLS {
+            self.table
+                .ledger
+                .hold_back(cell, self.recovery.cell_until(cell));
+        }
+        self.waiting.wake_all(now);
+    }
+
+    /// Brings deadlines forward to what `end_of` gives, for the sweep to act on.
+    fn cut_leases(&mut self, end_of: impl Fn(&Recovery, &Spot<'_>) -> Option<Instant>) {
+        let mut cuts = Vec::new();
+        for (key, lock) in self.table.iter() {
+            if let Some(end) = end_of(&self.recovery, &self.table.spot(key)) {
+                let too_long = lock.holds().filter(|hold| end < hold.lease.deadline);
+                cuts.extend(too_long.map(|hold| (KeyBuf::from(key), HoldBuf::from(hold), end)));
+            }
+        }
+        for (key, hold, deadline) in cuts {
+            let lease = Lease {
+                deadline,
+                ..hold.lease
+            };
+            self.replace_lease(&self.table.spot(key.as_key()), hold.as_hold(), lease);
+        }
+    }
+}

@@ -1,0 +1,246 @@
+//! A grant is renewed, checked or ended.
+
+use smallvec::SmallVec;
+
+use super::{Engine, HoldBuf, Spots};
+use crate::insight::Event;
+use crate::policy::{Ending, Facts, Objection, Policy};
+use crate::table::Spot;
+use crate::{
+    Change, Db, Hold, Instant, Key, Lease, Limit, Loss, Millis, Outside, Owner, Refusal, Token,
+};
+
+impl<P: Policy> Engine<P> {
+    /// Extends every lease or none, and gives the least time left.
+    pub fn renew(
+        &mut self,
+        now: Instant,
+        (db, names): (Db, &[&[u8]]),
+        (owner, token): (Owner<'_>, Token),
+        ttl: Option<Millis>,
+        out: &mut impl Outside,
+    ) -> Result<Millis, Refusal> {
+        self.settings.check_ttl(ttl)?;
+        let spots = &*self.spots(db, names);
+        self.settle_all(now, spots, out);
+        let leases = (spots.iter())
+            .map(|spot| self.trusted_lease(now, spot, Some(owner), token))
+            .collect::<Result<SmallVec<[Lease; 1]>, _>>()?;
+
+        let mut deadline = now + self.settings.max_ttl;
+        self.policy.begin(spots.len());
+        for (spot, &lease) in spots.iter().zip(&leases) {
+            let facts = Facts {
+                requested_ttl: ttl,
+                ..self.lease_facts(now, spot, Hold { owner, lease })
+            };
+            let wanted = match self.policy.on_renew(&facts) {
+                Ok(ttl) => now + ttl,
+                Err(fault @ Objection::Fault(_)) => {
+                    self.note_objection(db, &facts, fault);
+                    now + lease.ttl
+                }
+                Err(denial) => return Err(self.note_objection(db, &facts, denial)),
+            };
+            if lease.cap() <= lease.deadline && lease.deadline < wanted {
+                let denial = Objection::Denied(format!(
+                    "the longest hold allowed is {} ms; the lease ends in {} ms",
+                    lease.terms.hold_max.0,
+                    (lease.deadline - now).0
+                ));
+                return Err(self.note_objection(db, &facts, denial));
+            }
+            deadline = deadline.min(wanted).min(lease.cap());
+        }
+
+        self.table.ledger.note_length(deadline - now);
+        self.insight.renewals += 1;
+        let mut least = Instant::NEVER;
+        for (spot, &old) in spots.iter().zip(&leases) {
+            least = least.min(deadline.max(old.deadline));
+            if old.deadline < deadline {
+                let lease = old.until(deadline);
+                self.replace_lease(spot, Hold { owner, lease: old }, lease);
+                out.changed(spot.key, Change::Renewed(Hold { owner, lease }));
+            }
+        }
+        Ok(least - now)
+    }
+
+    /// Frees what the grant still holds. False means that all of it was released before.
+    pub fn release(
+        &mut self,
+        now: Instant,
+        (db, names): (Db, &[&[u8]]),
+        (owner, token): (Owner<'_>, Token),
+        out: &mut impl Outside,
+    ) -> Result<bool, Refusal> {
+        let spots = &*self.spots(db, names);
+        let mut missing = Spots::new();
+        for spot in spots {
+            match self.live_lease(now, spot, owner) {
+                Some(lease) if lease.token == token => {
+                    self.end(now, spot, Hold { owner, lease }, Ending::Released, out);
+                }
+                _ => missing.push(*spot),
+            }
+        }
+        let released_any = missing.len() < spots.len();
+        self.insight.releases += u64::from(released_any);
+        if missing.is_empty() {
+            self.serve_all(now, spots, out);
+            return Ok(true);
+        }
+        self.settle_all(now, spots, out);
+        let losses = self.losses(now, &missing, Some(owner), token);
+        match losses.into_iter().find(|loss| *loss != Loss::Released) {
+            Some(loss) => Err(Refusal::NotHeld(loss)),
+            None => Ok(released_any),
+        }
+    }
+
+    /// Time left. It changes nothing.
+    pub fn check(&self, now: Instant, key: Key<'_>, token: Token) -> Result<Millis, Refusal> {
+        let lease = self.trusted_lease(now, &self.table.spot(key), None, token)?;
+        Ok(lease.deadline - now)
+    }
+
+    /// Ends one grant, or the closure that it left, and says whether there was one.
+    pub fn revoke(
+        &mut self,
+        now: Instant,
+        key: Key<'_>,
+        (token, ending): (Token, Ending),
+        out: &mut impl Outside,
+    ) -> bool {
+        let spots = [self.table.spot(key)];
+        self.settle_all(now, &spots, out);
+        let Some(hold) = self
+            .table
+            .get(&spots[0])
+            .and_then(|lock| lock.with_token(token))
+        else {
+            return false;
+        };
+        self.end(now, &spots[0], HoldBuf::from(hold).as_hold(), ending, out);
+        self.serve_all(now, &spots, out);
+        true
+    }
+
+    /// The one place where a lease ends.
+    #[inline]
+    pub(super) fn end(
+        &mut self,
+        now: Instant,
+        spot: &Spot<'_>,
+        hold: Hold<'_>,
+        ending: Ending,
+        out: &mut impl Outside,
+    ) {
+        let was_open = hold.lease.limit != Limit::CLOSED;
+        let change = match hold.lease.closure(now, ending) {
+            Some(lease) => {
+                self.replace_lease(spot, hold, lease);
+                Change::Closed(Hold { lease, ..hold }, ending)
+            }
+            None => Change::Ended {
+                token: hold.lease.token,
+                ending: was_open.then_some(ending),
+                was_last: self.remove_hold(spot, hold),
+            },
+        };
+        out.changed(spot.key, change);
+        if was_open {
+            self.note_ending(now, spot, hold, ending);
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_ending(
+        &mut self,
+        now: Instant,
+        spot: &Spot<'_>,
+        hold: Hold<'_>,
+        ending: Ending,
+    ) {
+        let Hold { owner, lease } = hold;
+        let ended = now.min(lease.deadline);
+        self.endings.note(spot, owner, lease.token, ending);
+        self.insight.held(ended, spot.key, lease.granted);
+        let event = match ending {
+            Ending::Released => None,
+            Ending::Expired => Some(Event::Expired),
+            Ending::Revoked => Some(Event::Revoked),
+            Ending::Withdrawn => return,
+        };
+        if let Some(event) = event {
+            let detail = format!(
+                "token {}, held for {} ms",
+                lease.token.0,
+                (ended - lease.granted).0
+            );
+            self.insight.note(now, event, spot.key, owner, detail);
+        }
+        if self.policy.watches_endings() {
+            let facts = Facts {
+                held: ended - lease.granted,
+                ..self.lease_facts(now, spot, hold)
+            };
+            self.policy.begin(1);
+            if let Err(objection) = self.policy.on_end(&facts, ending) {
+                self.note_objection(spot.key.db, &facts, objection);
+            }
+        }
+    }
+
+    fn lease_facts<'a>(&self, now: Instant, spot: &Spot<'a>, hold: Hold<'a>) -> Facts<'a> {
+        Facts {
+            limit: hold.lease.limit,
+            default_ttl: hold.lease.ttl,
+            held: now - hold.lease.granted,
+            ..self.facts(now, spot, hold.owner)
+        }
+    }
+
+    fn trusted_lease(
+        &self,
+        now: Instant,
+        spot: &Spot<'_>,
+        owner: Option<Owner<'_>>,
+        token: Token,
+    ) -> Result<Lease, Refusal> {
+        let hold = self.table.get(spot).and_then(|lock| lock.with_token(token));
+        hold.filter(|hold| hold.lease.is_live(now) && owner.is_none_or(|o| o == hold.owner))
+            .filter(|_| self.recovery.closed_until(now, spot).is_none())
+            .map(|hold| hold.lease)
+            .ok_or_else(|| Refusal::NotHeld(self.losses(now, &[*spot], owner, token)[0]))
+    }
+
+    /// For each name, the first known reason why this grant does not hold it.
+    #[cold]
+    fn losses(
+        &self,
+        now: Instant,
+        spots: &[Spot<'_>],
+        owner: Option<Owner<'_>>,
+        token: Token,
+    ) -> Vec<Loss> {
+        let endings = self.endings.find(spots, owner, token);
+        let loss = |(spot, ending): (&Spot<'_>, Option<Ending>)| {
+            let lock = self.table.get(spot);
+            let own = lock.and_then(|lock| lock.with_token(token));
+            let own = own.filter(|hold| owner.is_none_or(|owner| owner == hold.owner));
+            let is_anothers = |hold: Hold<'_>| hold.lease.is_live(now) && Some(hold.owner) != owner;
+            match ending.map(Loss::from).filter(|loss| *loss != Loss::Unknown) {
+                Some(loss) => loss,
+                None if own.is_some_and(|hold| hold.lease.deadline <= now) => Loss::Expired,
+                None if self.recovery.closed_until(now, spot).is_some() => Loss::Recovery,
+                None if lock.is_some_and(|l| l.holds().take(2).any(is_anothers)) => {
+                    Loss::OtherOwner
+                }
+                None => Loss::Unknown,
+            }
+        };
+        spots.iter().zip(endings).map(loss).collect()
+    }
+}

@@ -1,0 +1,110 @@
+//! Keeping the table in step with the world: records from elsewhere, lost keys, sweeps.
+
+use super::{Engine, HoldBuf};
+use crate::holdings::Holdings;
+use crate::policy::{Ending, Policy};
+use crate::record::Step;
+use crate::table::Spot;
+use crate::{Clocks, Db, Hold, Instant, Key, KeyBuf, Limit, Token};
+
+impl<P: Policy> Engine<P> {
+    /// Applies what a primary, a file or another node decided. It runs no hook and checks no limit.
+    pub fn apply(&mut self, now: Instant, key: Key<'_>, steps: &[Step<Hold<'_>>]) {
+        let spot = &self.table.spot(key);
+        for step in steps {
+            match *step {
+                Step::Clear => self.forget(now, key),
+                Step::Put(hold) => self.put(now, spot, hold),
+                Step::Remove(token) => self.drop_grant(spot, token),
+                Step::Ended(token, ending) => {
+                    if let Some(hold) = self.table.get(spot).and_then(|lock| lock.with_token(token))
+                    {
+                        self.endings.note(spot, hold.owner, token, ending);
+                    }
+                }
+                Step::Evicted => {}
+            }
+        }
+        self.waiting.wake_by(key, now);
+    }
+
+    fn put(&mut self, now: Instant, spot: &Spot<'_>, hold: Hold<'_>) {
+        self.tokens.observe(now, hold.lease.token);
+        self.table.ledger.note_length(hold.lease.deadline - now);
+        self.table.ledger.toggle_placeholder(spot);
+        self.drop_grant(spot, hold.lease.token);
+        if let Some(earlier) = self.table.get(spot).and_then(|lock| lock.of(hold.owner)) {
+            self.drop_grant(spot, earlier.lease.token);
+        }
+        self.insert_hold(spot, hold);
+        self.table.ledger.toggle_placeholder(spot);
+    }
+
+    fn drop_grant(&mut self, spot: &Spot<'_>, token: Token) {
+        if let Some(hold) = self.table.get(spot).and_then(|lock| lock.with_token(token)) {
+            self.remove_hold(spot, HoldBuf::from(hold).as_hold());
+        }
+    }
+
+    /// Drops a lock that now lives elsewhere.
+    pub fn forget(&mut self, now: Instant, key: Key<'_>) {
+        self.drop_lock(now, key, None);
+    }
+
+    /// Drops a lock whose key an operator removed. The removal itself is what replicates.
+    pub fn deleted(&mut self, now: Instant, key: Key<'_>) {
+        self.drop_lock(now, key, Some(Ending::Revoked));
+    }
+
+    fn drop_lock(&mut self, now: Instant, key: Key<'_>, ending: Option<Ending>) {
+        let spot = &self.table.spot(key);
+        while let Some(hold) = self.table.get(spot).and_then(|lock| lock.first_to_end()) {
+            let hold = HoldBuf::from(hold);
+            self.remove_hold(spot, hold.as_hold());
+            if let Some(ending) = ending.filter(|_| hold.lease.limit != Limit::CLOSED) {
+                let ending = if hold.lease.is_live(now) {
+                    ending
+                } else {
+                    Ending::Expired
+                };
+                self.note_ending(now, spot, hold.as_hold(), ending);
+            }
+        }
+        self.waiting.wake_by(key, now);
+    }
+
+    /// Drops one database's locks, or all. Dropping the result frees their memory.
+    pub fn flush(&mut self, now: Instant, db: Option<Db>) -> impl Send + use<P> {
+        self.holdings
+            .relocate(|held| db.filter(|db| *db != held).map(|_| held));
+        self.waiting.wake_all(now);
+        self.table.flush(db)
+    }
+
+    /// Locks move with their data. Waiters stay with the number that they asked for.
+    pub fn swap(&mut self, now: Instant, first: Db, second: Db) {
+        self.holdings
+            .relocate(|held| Some(held.swapped(first, second)));
+        self.waiting.wake_all(now);
+        self.table.swap(first, second);
+    }
+
+    /// Some of the names that have a lease to end. `None` once there is nowhere left to look.
+    pub fn sweep(&mut self, now: Instant) -> Option<Vec<KeyBuf>> {
+        self.table.sweep(now)
+    }
+
+    /// Housekeeping, for a few times a second.
+    pub fn tick(&mut self, clocks: Clocks) {
+        let now = clocks.now;
+        self.table.ledger.beat(clocks, self.settings.default_ttl);
+        self.recovery.prune(now);
+        self.insight.longest_waits.forget_old(now);
+        self.insight.longest_holds.forget_old(now);
+        self.waiting.shrink();
+        match self.policy.watches_nesting() {
+            true => self.holdings.shrink(),
+            false => self.holdings = Holdings::default(),
+        }
+    }
+}

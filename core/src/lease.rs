@@ -1,0 +1,64 @@
+//! One grant of one name.
+
+use crate::policy::{Ending, Terms};
+use crate::{Instant, Limit, Millis, Owner, Token};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lease {
+    pub token: Token,
+    pub granted: Instant,
+    pub deadline: Instant,
+    /// What a renewal without `TTL` asks for.
+    pub ttl: Millis,
+    /// Counts changes, so that recovery can tell a stale copy of this lease from a current one.
+    pub revision: u16,
+    pub limit: Limit,
+    pub terms: Terms,
+}
+
+impl Lease {
+    /// Whether its owner may still rely on it.
+    #[inline]
+    pub fn is_live(&self, now: Instant) -> bool {
+        now < self.deadline && self.limit != Limit::CLOSED
+    }
+
+    /// No renewal reaches beyond this.
+    pub fn cap(&self) -> Instant {
+        match self.terms.hold_max {
+            Millis::ZERO => Instant::NEVER,
+            longest => self.granted + longest,
+        }
+    }
+
+    pub fn until(self, deadline: Instant) -> Self {
+        Self {
+            deadline,
+            revision: self.revision.wrapping_add(1),
+            ..self
+        }
+    }
+
+    /// What keeps the name closed after this lease, if its terms say so.
+    #[inline]
+    pub fn closure(&self, now: Instant, ending: Ending) -> Option<Self> {
+        let shortest = self.granted + self.terms.hold_min;
+        let reopens = match ending {
+            _ if self.limit == Limit::CLOSED || self.terms == Terms::default() => return None,
+            Ending::Released => shortest,
+            Ending::Expired => shortest.max(self.deadline + self.terms.expiry_delay),
+            Ending::Revoked | Ending::Withdrawn => return None,
+        };
+        (now < reopens).then(|| Self {
+            limit: Limit::CLOSED,
+            ..self.until(reopens)
+        })
+    }
+}
+
+/// A lease and whose it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hold<'a> {
+    pub owner: Owner<'a>,
+    pub lease: Lease,
+}

@@ -1,0 +1,62 @@
+//! The seam between the lock logic and the server that runs it.
+
+use crate::policy::Ending;
+use crate::{Bytes, Db, Hold, Instant, Key, Millis, Refusal, Token};
+
+/// One blocked command. The server chooses the number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Caller(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grant {
+    pub token: Token,
+    /// Time left, as measured `at`.
+    pub ttl: Millis,
+    pub at: Instant,
+    /// False for a resend, whose token an earlier reply may have carried.
+    pub is_new: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer<'a> {
+    Granted {
+        grant: Grant,
+        db: Db,
+        names: &'a [Bytes],
+    },
+    NotGranted,
+    Refused(Refusal),
+}
+
+/// A change to a lock that must be stored and replicated.
+#[derive(Clone, Copy, Debug)]
+pub enum Change<'a> {
+    Granted(Hold<'a>),
+    Renewed(Hold<'a>),
+    /// The lease ended, and this closed one keeps everybody out for a while.
+    Closed(Hold<'a>, Ending),
+    Ended {
+        token: Token,
+        /// `None` when it is a closure that ends.
+        ending: Option<Ending>,
+        was_last: bool,
+    },
+}
+
+/// Whether names may be granted to a waiter, whose own command was checked long ago.
+#[derive(Clone, Debug)]
+pub enum Admission {
+    Now,
+    Later,
+    Never(Refusal),
+}
+
+pub trait Outside {
+    /// Asked before a hand-off that writes names other than the one being worked on.
+    fn admit(&mut self, db: Db, names: &[Bytes]) -> Admission;
+
+    fn changed(&mut self, key: Key<'_>, change: Change<'_>);
+
+    /// Called once for each caller that has not hung up, after the changes that it reports.
+    fn answer(&mut self, caller: Caller, answer: Answer<'_>);
+}

@@ -1,0 +1,113 @@
+//! What the last run's ledger says about leases that may still be running.
+
+use super::ledger::{self, Ledger, boot_value, checked, word};
+use super::{Cause, Holdback};
+use crate::bounds::{CELLS, CLOCK_SKEW, TOKENS};
+use crate::{Clocks, Instant, Millis, Token};
+
+/// Covers the ceiling's last moves, which a power loss may have undone.
+const UNSYNCED_TOKENS: Millis = Millis(120_000);
+
+#[derive(Clone, Copy)]
+struct Cell {
+    /// `None` if it cannot be believed.
+    digest: Option<u64>,
+    leased_until: Instant,
+    held_back_until: Instant,
+}
+
+pub struct Evidence {
+    pub(crate) token_floor: Token,
+    cause: Cause,
+    cells: Vec<Cell>,
+}
+
+impl Evidence {
+    /// Reads any bytes at all. What cannot be believed counts as held. An empty `boot` means
+    /// that the machine's boot cannot be identified.
+    pub fn read(bytes: &[u8], boot: &[u8], clocks: Clocks, max_ttl: Millis) -> Self {
+        Self::read_with_header(bytes, boot, clocks).unwrap_or_else(|| {
+            let unknown = Cell {
+                digest: None,
+                leased_until: clocks.now + max_ttl,
+                held_back_until: clocks.now,
+            };
+            Self {
+                token_floor: Token((clocks.now + UNSYNCED_TOKENS).0),
+                cause: Cause::Damage,
+                cells: vec![unknown; CELLS],
+            }
+        })
+    }
+
+    fn read_with_header(bytes: &[u8], boot: &[u8], clocks: Clocks) -> Option<Self> {
+        let field = |index| checked(bytes, index);
+        if bytes.len() != Ledger::BYTES || field(word::VERSION)? != ledger::VERSION {
+            return None;
+        }
+        let heartbeat = field(word::HEARTBEAT)?;
+        let stamp = (heartbeat + field(word::WALL_LEAD)?) * 1000;
+        let longest = Millis(field(word::LONGEST_RECENT_LEASE)?.try_into().ok()?);
+        let ceiling = Some(field(word::TOKEN_CEILING)? * 1000).filter(|&c| c < TOKENS / 2)?;
+        let same_boot = !boot.is_empty() && field(word::BOOT)? == boot_value(boot);
+        let is_current = same_boot || field(word::CLOSED)? == 1;
+
+        let time = |index| {
+            let left_ms = field(index)?.saturating_sub(heartbeat);
+            Some(clocks.deadline(stamp, left_ms.min(2 * u64::from(Millis::MAX.0)) * 1000))
+        };
+        let times = |cell| [word::leased_until(cell), word::held_back_until(cell)].map(time);
+        // A cell that was lost may have had a recent lease, or one as long as any other cell's.
+        let recent = clocks.now + longest;
+        let latest = (0..CELLS)
+            .flat_map(times)
+            .flatten()
+            .fold(recent, Instant::max);
+
+        let mut cause = if is_current {
+            Cause::Crash
+        } else {
+            Cause::Reboot
+        };
+        let cells = (0..CELLS).map(|cell| {
+            let [leased, held_back] = times(cell);
+            let digest = field(word::digest(cell));
+            if leased.is_none() || held_back.is_none() || digest.is_none() {
+                cause = Cause::Damage;
+            }
+            let at_least = if is_current { clocks.now } else { recent };
+            Cell {
+                digest: digest.filter(|_| is_current && leased.is_some()),
+                leased_until: leased.unwrap_or(latest).max(at_least),
+                held_back_until: held_back.unwrap_or(latest),
+            }
+        });
+        let cells = cells.collect();
+        let token_floor = match is_current {
+            true => ceiling,
+            false => ceiling.max((clocks.now + CLOCK_SKEW).0) + UNSYNCED_TOKENS.micros(),
+        };
+        Some(Self {
+            token_floor: Token(token_floor),
+            cause,
+            cells,
+        })
+    }
+
+    /// When every lease in this cell has surely ended, if the ledger can say.
+    pub(crate) fn leases_end(&self, cell: usize) -> Option<Instant> {
+        let cell = &self.cells[cell];
+        cell.digest.map(|_| cell.leased_until)
+    }
+
+    /// Holds back each cell whose leases the loaded data, summed up in `loaded`, does not match.
+    pub(crate) fn compare(&self, loaded: &Ledger, id: u64) -> Holdback {
+        let until = self.cells.iter().enumerate().map(|(index, cell)| {
+            match cell.digest == Some(loaded.digest(index)) {
+                true => cell.held_back_until,
+                false => cell.held_back_until.max(cell.leased_until),
+            }
+        });
+        Holdback::new(id, self.cause, until.collect())
+    }
+}

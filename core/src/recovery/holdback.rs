@@ -1,0 +1,222 @@
+//! Names that count as held because a lease on them may have been lost.
+
+use serde::{Deserialize, Serialize};
+
+use crate::bounds::CELLS;
+use crate::record::{self, Damage};
+use crate::table::Spot;
+use crate::{Clocks, Instant, Millis, Token};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Cause {
+    Crash,
+    Reboot,
+    Damage,
+}
+
+impl Cause {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Crash => "a server restarted without some leases that may still be running",
+            Self::Reboot => "a machine restarted with no clean shutdown and may have lost leases",
+            Self::Damage => "a server restarted with a damaged recovery file",
+        }
+    }
+}
+
+/// Some of the parts into which a cluster divides its names.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partitions(#[serde(with = "serde_bytes")] Vec<u8>);
+
+impl Partitions {
+    pub fn insert(&mut self, partition: u16) {
+        let byte = usize::from(partition / 8);
+        self.0.resize(self.0.len().max(byte + 1), 0);
+        self.0[byte] |= 1 << (partition % 8);
+    }
+
+    pub fn contains(&self, partition: u16) -> bool {
+        (self.0.get(usize::from(partition / 8)))
+            .is_some_and(|byte| byte >> (partition % 8) & 1 == 1)
+    }
+
+    pub fn subtract(&mut self, other: &Self) {
+        (self.0.iter_mut().zip(&other.0)).for_each(|(mine, theirs)| *mine &= !theirs);
+    }
+}
+
+/// The outcome of one restart of one server.
+#[derive(Clone, Debug)]
+pub struct Holdback {
+    pub id: u64,
+    /// In a cluster, what that server served. `None` is every name.
+    pub scope: Option<Partitions>,
+    cause: Cause,
+    /// For each cell. Emptied when an operator ends it; the rest stays, to ignore late copies.
+    until: Vec<Instant>,
+    ends: Instant,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredHoldback {
+    id: u64,
+    scope: Option<Partitions>,
+    cause: Cause,
+    ends_in_ms: u64,
+    left_ms_by_cell: Vec<(u16, u64)>,
+}
+
+impl Holdback {
+    pub(super) fn new(id: u64, cause: Cause, until: Vec<Instant>) -> Self {
+        Self {
+            id,
+            scope: None,
+            cause,
+            ends: until.iter().copied().max().unwrap_or_default(),
+            until,
+        }
+    }
+
+    pub fn is_lifted(&self) -> bool {
+        self.until.is_empty()
+    }
+
+    /// A node's own state: its token reading and some holdbacks.
+    pub fn encode<'a>(
+        clocks: Clocks,
+        reading: Token,
+        holdbacks: impl Iterator<Item = &'a Self>,
+    ) -> Vec<u8> {
+        let left_ms = |until: Instant| until.micros_since(clocks.now).div_ceil(1000);
+        let stored = holdbacks.map(|holdback| StoredHoldback {
+            id: holdback.id,
+            scope: holdback.scope.clone(),
+            cause: holdback.cause,
+            ends_in_ms: left_ms(holdback.ends),
+            left_ms_by_cell: ((0..).zip(&holdback.until))
+                .map(|(cell, until)| (cell, left_ms(*until)))
+                .filter(|(_, left)| *left > 0)
+                .collect(),
+        });
+        let mut bytes = Vec::new();
+        record::begin(&mut bytes, clocks);
+        record::append(&mut bytes, &(reading, stored.collect::<Vec<_>>()));
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8], clocks: Clocks) -> Result<(Token, Vec<Self>), Damage> {
+        let (stamp, body) = record::open(bytes)?;
+        let (reading, stored): (Token, Vec<StoredHoldback>) = postcard::from_bytes(body)?;
+        let deadline = |left_ms: u64| {
+            record::check_span(left_ms.saturating_mul(1000)).map(|us| clocks.deadline(stamp, us))
+        };
+        let holdbacks = stored.into_iter().map(|stored| {
+            let mut until = Vec::new();
+            for (cell, left_ms) in stored.left_ms_by_cell {
+                until.resize(CELLS, Instant(0));
+                *(until.get_mut(usize::from(cell))).ok_or(Damage::Impossible("cell"))? =
+                    deadline(left_ms)?;
+            }
+            Ok(Self {
+                scope: stored.scope,
+                ends: deadline(stored.ends_in_ms)?,
+                ..Self::new(stored.id, stored.cause, until)
+            })
+        });
+        let holdbacks = holdbacks.collect::<Result<_, Damage>>()?;
+        Ok((record::check_token(reading)?, holdbacks))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    pub cause: Cause,
+    pub remaining: Millis,
+    /// Of all names, rounded up.
+    pub percent: usize,
+}
+
+/// Every holdback that this node honours.
+pub struct Recovery {
+    holdbacks: Vec<Holdback>,
+    partition_of: fn(&[u8]) -> u16,
+}
+
+impl Recovery {
+    pub(crate) fn new(partition_of: fn(&[u8]) -> u16) -> Self {
+        Self {
+            holdbacks: Vec::new(),
+            partition_of,
+        }
+    }
+
+    pub fn holdbacks(&self) -> &[Holdback] {
+        &self.holdbacks
+    }
+
+    /// When the name opens, if it is held back now.
+    #[inline]
+    pub(crate) fn closed_until(&self, now: Instant, spot: &Spot<'_>) -> Option<Instant> {
+        if self.holdbacks.is_empty() {
+            return None;
+        }
+        let partition = (self.partition_of)(spot.key.name);
+        (self.holdbacks.iter())
+            .filter(|holdback| {
+                holdback
+                    .scope
+                    .as_ref()
+                    .is_none_or(|s| s.contains(partition))
+            })
+            .filter_map(|holdback| holdback.until.get(spot.cell()).copied())
+            .max()
+            .filter(|until| now < *until)
+    }
+
+    pub(crate) fn cell_until(&self, cell: usize) -> Instant {
+        let each = self.holdbacks.iter().filter_map(|h| h.until.get(cell));
+        each.copied().max().unwrap_or_default()
+    }
+
+    /// Takes in a new holdback, or news that a known one was lifted. Says whether it was news.
+    pub(crate) fn learn(&mut self, now: Instant, holdback: Holdback) -> bool {
+        match self
+            .holdbacks
+            .iter_mut()
+            .find(|known| known.id == holdback.id)
+        {
+            Some(known) if holdback.is_lifted() && !known.is_lifted() => known.until = Vec::new(),
+            None if now < holdback.ends => self.holdbacks.push(holdback),
+            _ => return false,
+        }
+        true
+    }
+
+    pub(crate) fn lift(&mut self) {
+        for holdback in &mut self.holdbacks {
+            holdback.until = Vec::new();
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.holdbacks.clear();
+    }
+
+    pub(crate) fn prune(&mut self, now: Instant) {
+        self.holdbacks.retain(|holdback| now < holdback.ends);
+    }
+
+    pub fn status(&self, now: Instant) -> Option<Status> {
+        let running = self
+            .holdbacks
+            .iter()
+            .filter(|h| !h.is_lifted() && now < h.ends);
+        let last = running.max_by_key(|holdback| holdback.ends)?;
+        let closed = (0..CELLS).filter(|&cell| now < self.cell_until(cell));
+        Some(Status {
+            cause: last.cause,
+            remaining: (last.ends - now).max(Millis(1)),
+            percent: (closed.count() * 100).div_ceil(CELLS),
+        })
+    }
+}

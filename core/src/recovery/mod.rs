@@ -1,0 +1,12 @@
+//! Keeping names closed after a restart that may have lost their leases.
+//!
+//! The [`Ledger`] outlives the process. At the next start it is read as [`Evidence`] and compared
+//! with the data that was loaded. Where they differ, a [`Holdback`] keeps the names closed.
+
+mod evidence;
+mod holdback;
+mod ledger;
+
+pub use evidence::Evidence;
+pub use holdback::{Cause, Holdback, Partitions, Recovery, Status};
+pub use ledger::{Ledger, Storage};
