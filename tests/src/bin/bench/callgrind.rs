@@ -41,7 +41,8 @@ pub fn report(rig: Rig, works: &[Work]) -> Result<()> {
         let (pairs, text) = profile_of(rig, work)?;
         let total = text.lines().find_map(|line| line.strip_prefix("totals: "));
         let total: usize = total.context("the profile has no total")?.parse()?;
-        fs::write(&profile, text)?;
+        // callgrind_annotate takes the cost of a call that began before the part for the caller's own.
+        fs::write(&profile, text.replace("\ncalls=0 ", "\ncalls=1 "))?;
         println!(
             "| {} | {} | {} ({pairs} pairs) |",
             name.get_name(),

@@ -6,11 +6,12 @@ use anyhow::{Result, ensure};
 use fencepost_tests::{Client, Server};
 
 use crate::recipes::{self, Recipe};
-use crate::rig::{apart, cpu_time, median, take_turns};
+use crate::rig::{Rig, apart, cpu_time, median, rules_command, take_turns};
 use crate::wire::{Claim, Command, Connection, Expect};
 
 pub const DEPTH: usize = 64;
 pub const TTL_MS: i64 = 30_000;
+pub const LONG_TTL_MS: i64 = 600_000;
 const ROUND: Duration = Duration::from_millis(25);
 
 pub struct Pipeline {
@@ -43,6 +44,15 @@ impl Pipeline {
 
     pub fn fencepost(server: Server) -> Result<Self> {
         Self::new(server, |_| recipes::fencepost(""))
+    }
+
+    /// With the stock policy, since the example cuts every TTL to 10 s.
+    pub fn long_leases(rig: Rig) -> Result<Self> {
+        let server = rig.without_policy("");
+        server.ok(rules_command(10)?);
+        let mut pipeline = Self::fencepost(server)?;
+        pipeline.ttl_ms = LONG_TTL_MS;
+        Ok(pipeline)
     }
 
     /// Takes `count` locks in one batch, each for a new owner.

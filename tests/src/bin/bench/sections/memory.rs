@@ -22,7 +22,7 @@ struct Usage {
 }
 
 pub fn run(rig: Rig) -> Result<Vec<Figure>> {
-    let ours = usage(Pipeline::fencepost(rig.fencepost("")?)?)?;
+    let ours = usage(Pipeline::long_leases(rig)?)?;
     let key = usage(Pipeline::new(rig.plain(""), recipes::set_nx)?)?;
     let figure = |what, ours, key| Figure::new(what, Unit::Bytes, ours).against("SET NX PX", key);
     Ok(vec![

@@ -1,6 +1,7 @@
 //! The measurements, in the order in which they run.
 
 mod clients;
+mod cluster;
 mod commands;
 mod contention;
 mod cpu;
@@ -30,7 +31,7 @@ const fn section(
     Section { name, title, run }
 }
 
-pub const SECTIONS: [Section; 14] = [
+pub const SECTIONS: [Section; 15] = [
     section("cpu", "Server CPU per acquire and release", cpu::run),
     section("contention", "Many clients on one name", contention::run),
     section("expiry", "The grant after a lease ends", contention::expiry),
@@ -43,6 +44,7 @@ pub const SECTIONS: [Section; 14] = [
     section("waiters", "Ten thousand waiters", scale::waiters),
     section("sweep", "A million leases ending together", scale::sweep),
     section("snapshot", "Loading a snapshot", scale::snapshot),
+    section("cluster", "Three primaries", cluster::run),
     section("commands", "Every command", commands::run),
     section(
         "clients",

@@ -6,23 +6,13 @@ use anyhow::{Result, ensure};
 use fencepost_tests::{PATIENCE, Server};
 
 use crate::figure::Figure;
-use crate::pipeline::{DEPTH, Pipeline, cpu_per_pair};
+use crate::pipeline::{DEPTH, LONG_TTL_MS, Pipeline, cpu_per_pair};
 use crate::recipes;
-use crate::rig::{Rig, apart, median, rules_command, take_turns};
+use crate::rig::{Rig, apart, median, take_turns};
 use crate::swarm::{Load, Swarm};
 
 const MILLION: usize = 1_000_000;
 const STALL: f64 = 5e-3;
-const HOUR_MS: i64 = 3_600_000;
-
-/// The stock policy, since the example cuts a TTL to less than these sections take.
-fn long_leases(rig: Rig) -> Result<Pipeline> {
-    let server = rig.without_policy("");
-    server.ok(rules_command(10)?);
-    let mut pipeline = Pipeline::fencepost(server)?;
-    pipeline.ttl_ms = HOUR_MS;
-    Ok(pipeline)
-}
 
 fn ensure_holds(server: &Server, count: usize) -> Result<()> {
     let held = server.ok("DBSIZE").int();
@@ -32,8 +22,12 @@ fn ensure_holds(server: &Server, count: usize) -> Result<()> {
 
 pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
     let mut peer = Pipeline::new(rig.plain(""), recipes::set_nx)?;
-    peer.ttl_ms = HOUR_MS;
-    let mut contenders = [long_leases(rig)?, long_leases(rig)?, peer];
+    peer.ttl_ms = LONG_TTL_MS;
+    let mut contenders = [
+        Pipeline::long_leases(rig)?,
+        Pipeline::long_leases(rig)?,
+        peer,
+    ];
     let sizes = [1000, 10 * MILLION, 10 * MILLION];
     let mut stalls = Vec::new();
     for (each, size) in contenders.iter_mut().zip(sizes) {
@@ -85,13 +79,13 @@ pub fn waiters(rig: Rig) -> Result<Vec<Figure>> {
 
 pub fn sweep(rig: Rig) -> Result<Vec<Figure>> {
     // A rehearsal on another server shows how far off the common deadline must be.
-    let mut rehearsal = long_leases(rig)?;
+    let mut rehearsal = Pipeline::long_leases(rig)?;
     let start = Instant::now();
     rehearsal.fill(MILLION / 10)?;
     let allowance = start.elapsed() * 25 + Duration::from_secs(1);
     drop(rehearsal);
 
-    let mut pipeline = long_leases(rig)?;
+    let mut pipeline = Pipeline::long_leases(rig)?;
     let deadline = Instant::now() + allowance;
     for _ in 0..MILLION / DEPTH {
         pipeline.ttl_ms = deadline
@@ -131,7 +125,7 @@ pub fn sweep(rig: Rig) -> Result<Vec<Figure>> {
 
 pub fn snapshot(rig: Rig) -> Result<Vec<Figure>> {
     let saved = |count: usize| {
-        let mut pipeline = long_leases(rig)?;
+        let mut pipeline = Pipeline::long_leases(rig)?;
         pipeline.fill(count)?;
         pipeline.server.shutdown("SAVE");
         anyhow::Ok((pipeline.server, count))
