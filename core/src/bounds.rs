@@ -10,6 +10,8 @@ pub const OWNER_BYTES: usize = 256;
 pub const SET_NAMES: usize = 1024;
 /// The largest `LIMIT`. Beyond it, `SHARED` says what is meant.
 pub const PERMITS: u32 = 100_000;
+/// Far more than a server is given, and few enough to index.
+pub const DATABASES: u32 = 1 << 20;
 /// Lua and JavaScript hold integers exactly only below this.
 pub const TOKENS: u64 = 1 << 53;
 

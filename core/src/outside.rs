@@ -1,7 +1,7 @@
 //! The seam between the lock logic and the server that runs it.
 
 use crate::policy::Ending;
-use crate::{Bytes, Db, Hold, Instant, Key, Millis, Refusal, Token};
+use crate::{Bytes, Db, Hold, Instant, Key, Millis, Owner, Refusal, Token};
 
 /// One blocked command. The server chooses the number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +23,7 @@ pub enum Answer<'a> {
         grant: Grant,
         db: Db,
         names: &'a [Bytes],
+        owner: Owner<'a>,
     },
     NotGranted,
     Refused(Refusal),

@@ -207,7 +207,15 @@ impl<P: Policy> Engine<P> {
             self.wake_names_of(now, &waiter);
         }
         for &caller in &waiter.callers {
-            out.answer(caller, Answer::Granted { grant, db, names });
+            out.answer(
+                caller,
+                Answer::Granted {
+                    grant,
+                    db,
+                    names,
+                    owner: Owner(&waiter.owner),
+                },
+            );
         }
         Some(grant)
     }

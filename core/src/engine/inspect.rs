@@ -68,6 +68,7 @@ impl<P: Policy> Engine<P> {
             waiter_count: queue.map_or(0, |queue| queue.members().len()),
             recovery: (self.recovery.closed_until(now, &spot))
                 .map_or(Millis::ZERO, |until| (until - now).max(Millis(1))),
+            closure: ended.into_iter().find(|hold| now < hold.lease.deadline),
             holders,
             waiters: waiters
                 .into_iter()

@@ -75,7 +75,7 @@ impl<P: Policy> Engine<P> {
 
     /// An operator knows that the old holders are gone.
     pub fn end_recovery(&mut self, now: Instant) {
-        if self.recovery.status(now).is_some() {
+        if self.recovery.status(now, None).is_some() {
             self.cut_leases(|recovery, spot| recovery.closed_until(now, spot).map(|_| now));
             self.recovery.lift();
             self.recovery_changed(now);

@@ -9,6 +9,8 @@ pub struct LockView<'a> {
     pub holder_count: usize,
     pub waiter_count: usize,
     pub recovery: Millis,
+    /// The ended hold whose terms keep the name closed.
+    pub closure: Option<Hold<'a>>,
     pub holders: Vec<Hold<'a>>,
     pub waiters: Vec<WaiterView<'a>>,
 }

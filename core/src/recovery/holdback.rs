@@ -40,6 +40,10 @@ impl Partitions {
             .is_some_and(|byte| byte >> (partition % 8) & 1 == 1)
     }
 
+    fn overlaps(&self, other: &Self) -> bool {
+        (self.0.iter().zip(&other.0)).any(|(mine, theirs)| mine & theirs != 0)
+    }
+
     pub fn subtract(&mut self, other: &Self) {
         (self.0.iter_mut().zip(&other.0)).for_each(|(mine, theirs)| *mine &= !theirs);
     }
@@ -206,17 +210,27 @@ impl Recovery {
         self.holdbacks.retain(|holdback| now < holdback.ends);
     }
 
-    pub fn status(&self, now: Instant) -> Option<Status> {
-        let running = self
-            .holdbacks
-            .iter()
-            .filter(|h| !h.is_lifted() && now < h.ends);
-        let last = running.max_by_key(|holdback| holdback.ends)?;
-        let closed = (0..CELLS).filter(|&cell| now < self.cell_until(cell));
+    pub fn knows(&self, id: u64) -> bool {
+        self.holdbacks.iter().any(|known| known.id == id)
+    }
+
+    /// Of the holdbacks that touch the `served` partitions, or of all.
+    pub fn status(&self, now: Instant, served: Option<&Partitions>) -> Option<Status> {
+        let running = || {
+            self.holdbacks.iter().filter(|holdback| {
+                let scopes = holdback.scope.as_ref().zip(served);
+                let is_here = scopes.is_none_or(|(scope, served)| scope.overlaps(served));
+                is_here && !holdback.is_lifted() && now < holdback.ends
+            })
+        };
+        let last = running().max_by_key(|holdback| holdback.ends)?;
+        let closed = running()
+            .flat_map(|h| &h.until)
+            .filter(|until| now < **until);
         Some(Status {
             cause: last.cause,
             remaining: (last.ends - now).max(Millis(1)),
-            percent: (closed.count() * 100).div_ceil(CELLS),
+            percent: (closed.count() * 100).div_ceil(CELLS).min(100),
         })
     }
 }

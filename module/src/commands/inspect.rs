@@ -1,0 +1,226 @@
+//! `LOCK.INFO`, `LOCK.TOP`, `LOCK.LOG` and the `INFO` section.
+
+use fencepost_core::bounds::{LOG_ENTRIES, RANKED_NAMES};
+use fencepost_core::insight::{Blocker, Event, Link, RankBy, WaiterView};
+use fencepost_core::{Hold, Key, Millis};
+
+use super::words::{Words, once};
+use super::{Call, Error, Outcome};
+use crate::clock::with_wall;
+use crate::ffi::Reply;
+use crate::keys::Missing;
+use crate::node::Node;
+
+const DEFAULT_COUNT: usize = 10;
+
+fn millis(span: Millis) -> Reply {
+    Reply::Integer(span.0.into())
+}
+
+fn count(count: usize) -> Reply {
+    Reply::Integer(count as u64)
+}
+
+fn list<T>(items: impl IntoIterator<Item = T>, reply: impl FnMut(T) -> Reply) -> Reply {
+    Reply::Array(items.into_iter().map(reply).collect())
+}
+
+pub fn info(
+    node: &mut Node,
+    Call {
+        ctx,
+        flags,
+        now,
+        words,
+        ..
+    }: Call<'_>,
+) -> Outcome {
+    let key = Key {
+        db: ctx.db(),
+        name: Words(words).name()?,
+    };
+    let missing = if flags.is_primary() {
+        Missing::Deleted
+    } else {
+        Missing::Forgotten
+    };
+    node.reconcile_name(ctx, now, key, missing)?;
+    let view = node.engine.view(now, key);
+    let holder = |Hold { owner, lease }: Hold<'_>| {
+        Reply::Map(vec![
+            ("owner", Reply::bytes(owner.0)),
+            ("token", Reply::Integer(lease.token.0)),
+            ("ttl_ms", millis(lease.deadline - now)),
+            ("held_ms", millis(now - lease.granted)),
+            ("mode", Reply::bytes(lease.limit.to_string())),
+        ])
+    };
+    let closure = view.closure.map_or(Reply::Nil, holder);
+    Ok(Reply::Map(vec![
+        (
+            "mode",
+            Reply::bytes(view.mode.map_or("free".into(), |limit| limit.to_string())),
+        ),
+        ("holder_count", count(view.holder_count)),
+        ("waiter_count", count(view.waiter_count)),
+        ("recovery_ms", millis(view.recovery)),
+        (
+            "recovery_reason",
+            node.recovery_reason(view.recovery != Millis::ZERO),
+        ),
+        ("closed_by", closure),
+        ("holders", list(view.holders, holder)),
+        ("waiters", list(view.waiters, waiter)),
+    ]))
+}
+
+fn waiter(waiter: WaiterView<'_>) -> Reply {
+    Reply::Map(vec![
+        ("owner", Reply::bytes(waiter.owner.0)),
+        ("state", Reply::bytes(waiter.state)),
+        ("mode", Reply::bytes(waiter.limit.to_string())),
+        ("waited_ms", millis(waiter.waited)),
+        ("names", count(waiter.names)),
+        ("blocked_by", list(waiter.blocked_by, link)),
+    ])
+}
+
+fn link(Link { name, blocker }: Link<'_>) -> Reply {
+    let (reason, owner) = match blocker {
+        Blocker::Holder(owner) => ("holder", Reply::bytes(owner.0)),
+        Blocker::Waiter(owner) => ("waiter", Reply::bytes(owner.0)),
+        Blocker::Closed => ("closed", Reply::Nil),
+        Blocker::Reserved => ("reserved", Reply::Nil),
+        Blocker::Recovery => ("recovery", Reply::Nil),
+    };
+    Reply::Map(vec![
+        ("name", Reply::bytes(name)),
+        ("reason", Reply::bytes(reason)),
+        ("owner", owner),
+    ])
+}
+
+/// More than is kept may be asked for.
+fn read_count(words: &mut Words<'_>, kept: usize) -> Result<usize, Error> {
+    Ok((words.integer("COUNT", 1..=i64::MAX)? as usize).min(kept))
+}
+
+pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {
+    let (mut words, mut by, mut most) = (Words(call.words), None, None);
+    while !words.0.is_empty() {
+        if words.keyword("COUNT") {
+            once(&mut most, read_count(&mut words, RANKED_NAMES)?, "COUNT")?;
+        } else if words.keyword("BY") {
+            let measures = [
+                ("waiters", RankBy::Waiters),
+                ("wait", RankBy::Wait),
+                ("hold", RankBy::Hold),
+            ];
+            let measure = measures.into_iter().find(|(word, _)| words.keyword(word));
+            once(
+                &mut by,
+                measure
+                    .ok_or_else(|| Error::new("BY must be waiters, wait or hold"))?
+                    .1,
+                "BY",
+            )?;
+        } else {
+            words.end()?;
+        }
+    }
+    let ranks = node.engine.top(
+        call.now,
+        by.unwrap_or(RankBy::Waiters),
+        most.unwrap_or(DEFAULT_COUNT),
+    );
+    Ok(list(ranks, |rank| {
+        Reply::Map(vec![
+            ("name", Reply::bytes(rank.key.name)),
+            ("db", Reply::Integer(rank.key.db.0.into())),
+            ("waiters", count(rank.waiters)),
+            ("wait_ms", millis(rank.wait)),
+            ("hold_ms", millis(rank.hold)),
+            ("owner", rank.owner.map_or(Reply::Nil, Reply::bytes)),
+        ])
+    }))
+}
+
+pub fn log(node: &mut Node, call: Call<'_>) -> Outcome {
+    let mut words = Words(call.words);
+    let most = words
+        .keyword("COUNT")
+        .then(|| read_count(&mut words, LOG_ENTRIES))
+        .transpose()?;
+    words.end()?;
+    let wall_us = with_wall(call.now).wall_us;
+    Ok(list(
+        node.engine
+            .insight
+            .log()
+            .take(most.unwrap_or(DEFAULT_COUNT)),
+        |entry| {
+            Reply::Map(vec![
+                ("id", Reply::Integer(entry.id)),
+                (
+                    "time_ms",
+                    Reply::Integer(wall_us.saturating_sub(call.now.micros_since(entry.at)) / 1000),
+                ),
+                ("event", Reply::bytes(entry.event.name())),
+                ("db", Reply::Integer(entry.key.db.0.into())),
+                ("name", Reply::bytes(&entry.key.name)),
+                ("owner", Reply::bytes(&entry.owner)),
+                ("detail", Reply::bytes(&entry.detail)),
+            ])
+        },
+    ))
+}
+
+impl Node {
+    fn recovery_reason(&self, is_held_back: bool) -> Reply {
+        let status = is_held_back.then(|| self.recovery_status()).flatten();
+        status.map_or(Reply::Nil, |status| Reply::bytes(status.cause.describe()))
+    }
+
+    pub fn info_fields(&self) -> Vec<(&'static str, String)> {
+        let (insight, confirmations) = (&self.engine.insight, &self.site.callers.confirmations);
+        let recovery = self.recovery_status();
+        let numbers = [
+            ("locks", self.engine.lock_count() as u64),
+            ("waiters", self.engine.waiter_count() as u64),
+            ("grants", insight.grants),
+            ("renewals", insight.renewals),
+            ("releases", insight.releases),
+            ("expiries", insight.count(Event::Expired)),
+            ("revocations", insight.count(Event::Revoked)),
+            ("timeouts", insight.timeouts),
+            ("deadlocks", insight.count(Event::Deadlock)),
+            ("denials", insight.count(Event::Denied)),
+            ("faults", insight.count(Event::Fault)),
+            ("unconfirmed", confirmations.failures),
+            ("evictions", self.site.keys.evictions),
+            ("wait_p50_us", insight.waits.quantile_us(0.5)),
+            ("wait_p99_us", insight.waits.quantile_us(0.99)),
+            ("wait_max_us", insight.waits.quantile_us(1.0)),
+            ("hold_p50_us", insight.holds.quantile_us(0.5)),
+            ("hold_p99_us", insight.holds.quantile_us(0.99)),
+            ("hold_max_us", insight.holds.quantile_us(1.0)),
+            ("sync_replicas", confirmations.replicas.in_sync() as u64),
+            (
+                "recovery_remaining_ms",
+                recovery.map_or(0, |status| status.remaining.0.into()),
+            ),
+        ];
+        let texts = [
+            (
+                "recovery_reason",
+                recovery.map_or("none", |status| status.cause.describe()),
+            ),
+            ("policy", self.policy_id().unwrap_or("none")),
+        ];
+        let numbers = numbers.map(|(name, number)| (name, number.to_string()));
+        numbers
+            .into_iter()
+            .chain(texts.map(|(name, text)| (name, text.into())))
+            .collect()
+    }
+}

@@ -1,0 +1,140 @@
+//! How a command is described and called. `table.rs` lists them.
+
+mod admin;
+mod inspect;
+mod internal;
+mod lock;
+mod table;
+pub mod words;
+
+use std::ffi::CStr;
+
+use fencepost_core::{Instant, Refusal};
+use smallvec::SmallVec;
+
+pub use self::table::{INTERNAL, PUBLIC};
+use self::words::Words;
+use crate::ffi::{Command, Ctx, Flags, Keys, Reply, Str};
+use crate::node::{self, Node};
+use crate::settings;
+
+/// One command from a client.
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub ctx: Ctx<'a>,
+    pub flags: Flags,
+    pub now: Instant,
+    /// The arguments after the command's name, as Redis has them and as bytes.
+    pub args: &'a [Str<'a>],
+    pub words: &'a [&'a [u8]],
+}
+
+impl Call<'_> {
+    /// A writable replica must not decide anything either.
+    #[inline]
+    pub fn require_primary(&self) -> Result<(), Error> {
+        match self.flags.is_primary() {
+            true => Ok(()),
+            false => Err(Error("READONLY only a primary answers this command".into())),
+        }
+    }
+}
+
+/// The text of an error reply, with its prefix.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Error(pub String);
+
+impl Error {
+    #[cold]
+    pub fn new(cause: impl std::fmt::Display) -> Self {
+        Self(format!("ERR {cause}"))
+    }
+}
+
+impl From<Refusal> for Error {
+    #[cold]
+    fn from(refusal: Refusal) -> Self {
+        Self(refusal.to_string())
+    }
+}
+
+pub type Outcome = Result<Reply, Error>;
+
+/// Redis gives a command's function no data of its own, so each command is a type.
+pub trait Handler {
+    const KEYS: Keys;
+
+    fn run(ctx: Ctx<'_>, args: &[Str<'_>]) -> Reply;
+}
+
+/// The keys and entry point of a command that a `fn(&mut Node, Call) -> Outcome` handles.
+macro_rules! handler {
+    ($keys:expr, $function:expr) => {{
+        struct This;
+        impl $crate::commands::Handler for This {
+            const KEYS: $crate::ffi::Keys = $keys;
+
+            #[inline]
+            fn run(ctx: $crate::ffi::Ctx<'_>, args: &[$crate::ffi::Str<'_>]) -> $crate::ffi::Reply {
+                $crate::commands::run(ctx, args, $function)
+            }
+        }
+        ($keys, $crate::ffi::Command::handled_by::<This>())
+    }};
+}
+pub(crate) use handler;
+
+pub const fn command(
+    name: &'static CStr,
+    summary: &'static CStr,
+    arity: i32,
+    flags: &'static str,
+    categories: &'static str,
+    (keys, entry): (Keys, crate::ffi::Entry),
+) -> Command {
+    Command {
+        name,
+        summary,
+        arity,
+        flags,
+        categories,
+        keys,
+        args: &[],
+        entry,
+        subcommands: &[],
+    }
+}
+
+#[inline]
+pub fn run(
+    ctx: Ctx<'_>,
+    args: &[Str<'_>],
+    function: impl FnOnce(&mut Node, Call<'_>) -> Outcome,
+) -> Reply {
+    let args = &args[1..];
+    let mut words = SmallVec::<[&[u8]; 12]>::new();
+    args.iter().for_each(|arg| words.push(arg.bytes()));
+    let outcome = node::with(|node| {
+        node.ensure_started(ctx);
+        node.engine.settings = settings::for_engine();
+        let call = Call {
+            ctx,
+            flags: ctx.flags(),
+            now: node.now(),
+            args,
+            words: &words,
+        };
+        let outcome = function(node, call);
+        node.arm_if_asleep(ctx);
+        outcome
+    });
+    let outcome =
+        outcome.unwrap_or_else(|| Err(Error::new("lock commands cannot run inside one another")));
+    outcome.unwrap_or_else(|Error(text)| Reply::Error(text))
+}
+
+/// Where the names of `LOCK.M... numkeys name...` are. Nowhere, if the count is bad.
+pub fn counted_key_positions(args: &[Str<'_>]) -> std::ops::Range<usize> {
+    let words: Vec<_> = args.iter().skip(1).map(|arg| arg.bytes()).collect();
+    2..2 + Words(&words).counted().map_or(0, <[_]>::len)
+}

@@ -1,0 +1,225 @@
+//! Reading a command's arguments.
+
+use std::ops::RangeInclusive;
+
+use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, PERMITS, SET_NAMES, TOKENS};
+use fencepost_core::{Db, Limit, Millis, Owner, Patience, Quoted, Request, Token};
+
+use super::Error;
+
+/// As much of an argument as an error repeats.
+const ECHOED_BYTES: usize = 64;
+
+/// The arguments that are yet to be read.
+pub struct Words<'a>(pub &'a [&'a [u8]]);
+
+impl<'a> Words<'a> {
+    #[inline]
+    pub fn next(&mut self, what: &str) -> Result<&'a [u8], Error> {
+        let word = self.0.split_off_first().copied();
+        word.ok_or_else(|| Error::new(format_args!("{what} is missing")))
+    }
+
+    /// Takes the next word if it is this keyword, in any case.
+    #[inline]
+    pub fn keyword(&mut self, keyword: &str) -> bool {
+        let matches = self
+            .0
+            .first()
+            .is_some_and(|word| word.eq_ignore_ascii_case(keyword.as_bytes()));
+        self.0 = &self.0[usize::from(matches)..];
+        matches
+    }
+
+    #[inline]
+    pub fn end(&self) -> Result<(), Error> {
+        match self.0.first() {
+            None => Ok(()),
+            Some(word) => Err(Error::new(format_args!("syntax error at {}", echo(word)))),
+        }
+    }
+
+    #[inline]
+    pub fn integer(&mut self, what: &str, range: RangeInclusive<i64>) -> Result<i64, Error> {
+        let word = self.next(what)?;
+        let number = atoi_simd::parse::<i64, false, false>(word).ok();
+        number
+            .filter(|number| range.contains(number))
+            .ok_or_else(|| {
+                let (min, max) = range.into_inner();
+                Error::new(format_args!(
+                    "{what} must be an integer from {min} to {max}, not {}",
+                    echo(word)
+                ))
+            })
+    }
+
+    #[inline]
+    pub fn millis(&mut self, what: &str, least: i64) -> Result<Millis, Error> {
+        Ok(Millis(
+            self.integer(what, least..=Millis::MAX.0.into())? as u32
+        ))
+    }
+
+    #[inline]
+    pub fn token(&mut self) -> Result<Token, Error> {
+        Ok(Token(self.integer("token", 0..=TOKENS as i64 - 1)? as u64))
+    }
+
+    #[inline]
+    pub fn name(&mut self) -> Result<&'a [u8], Error> {
+        check_name(self.next("name")?)
+    }
+
+    /// A count, and then that many words.
+    pub fn counted(&mut self) -> Result<&'a [&'a [u8]], Error> {
+        let count = self.integer("numkeys", 1..=SET_NAMES as i64)? as usize;
+        let words = self.0.split_off(..count);
+        words.ok_or_else(|| Error::new("numkeys is greater than the number of arguments"))
+    }
+
+    /// A set of names: sorted, and each once.
+    pub fn names(&mut self) -> Result<Vec<&'a [u8]>, Error> {
+        let mut names = self
+            .counted()?
+            .iter()
+            .map(|name| check_name(name))
+            .collect::<Result<Vec<_>, _>>()?;
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
+    }
+
+    #[inline]
+    pub fn owner(&mut self) -> Result<Owner<'a>, Error> {
+        let owner = self.next("owner")?;
+        match owner.len() {
+            1..=OWNER_BYTES => Ok(Owner(owner)),
+            len => Err(Error::new(format_args!(
+                "owner must be 1 to {OWNER_BYTES} bytes long, not {len}"
+            ))),
+        }
+    }
+
+    /// All that follows the names in `LOCK.ACQUIRE`.
+    #[inline]
+    pub fn request(mut self, db: Db, names: &'a [&'a [u8]]) -> Result<Request<'a>, Error> {
+        let owner = self.owner()?;
+        let (mut ttl, mut patience, mut limit, mut priority) = (None, None, None, None);
+        while !self.0.is_empty() {
+            if self.keyword("TTL") {
+                once(&mut ttl, self.millis("TTL", 1)?, "TTL")?;
+            } else if self.keyword("WAIT") {
+                let wait = Some(self.millis("WAIT", 0)?).filter(|wait| *wait != Millis::ZERO);
+                once(
+                    &mut patience,
+                    wait.map_or(Patience::Try, Patience::Wait),
+                    "WAIT or QUEUE",
+                )?;
+            } else if self.keyword("QUEUE") {
+                once(
+                    &mut patience,
+                    Patience::Queue(self.millis("QUEUE", 1)?),
+                    "WAIT or QUEUE",
+                )?;
+            } else if self.keyword("SHARED") {
+                once(&mut limit, Limit::SHARED, "SHARED or LIMIT")?;
+            } else if self.keyword("LIMIT") {
+                let permits = self.integer("LIMIT", 1..=PERMITS.into())?;
+                once(&mut limit, Limit(permits as u32), "SHARED or LIMIT")?;
+            } else if self.keyword("PRIORITY") {
+                let range = i32::MIN.into()..=i32::MAX.into();
+                once(
+                    &mut priority,
+                    self.integer("PRIORITY", range)? as i32,
+                    "PRIORITY",
+                )?;
+            } else {
+                self.end()?;
+            }
+        }
+        Ok(Request {
+            db,
+            names,
+            owner,
+            ttl,
+            patience: patience.unwrap_or(Patience::Try),
+            limit: limit.unwrap_or(Limit::EXCLUSIVE),
+            priority: priority.unwrap_or(0),
+        })
+    }
+}
+
+#[inline]
+pub fn once<T>(slot: &mut Option<T>, value: T, what: &str) -> Result<(), Error> {
+    match slot.replace(value) {
+        None => Ok(()),
+        Some(_) => Err(Error::new(format_args!(
+            "syntax error: {what} may be given only once"
+        ))),
+    }
+}
+
+#[inline]
+fn check_name(name: &[u8]) -> Result<&[u8], Error> {
+    match name.len() {
+        0..=NAME_BYTES => Ok(name),
+        len => Err(Error::new(format_args!(
+            "name must be at most {NAME_BYTES} bytes long, not {len}"
+        ))),
+    }
+}
+
+fn echo(word: &[u8]) -> Quoted<'_> {
+    Quoted(&word[..word.len().min(ECHOED_BYTES)])
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    /// Whatever the words, the result is a request within bounds or one printable line.
+    #[test]
+    fn any_arguments_give_a_valid_request_or_a_clear_error() {
+        let long = [b'x'; NAME_BYTES + 1];
+        let known = "TTL ttl WAIT QUEUE SHARED LIMIT PRIORITY 0 1 2 -1 +1 1.5 100001 4294967295 4294967296 \
+                     9223372036854775808 -9223372036854775808 - a";
+        let mut pool: Vec<&[u8]> = known.split(' ').map(str::as_bytes).collect();
+        pool.extend([&long[..], &long[..OWNER_BYTES + 1], b"", b"\0\r\n\xff"]);
+        let mut rng = StdRng::seed_from_u64(1);
+        let mut accepted = 0;
+        for _ in 0..300_000 {
+            let noise: Vec<u8> = (0..rng.random_range(0..24)).map(|_| rng.random()).collect();
+            let mut args: Vec<&[u8]> = (0..rng.random_range(0..8))
+                .map(|_| *pool.choose(&mut rng).unwrap())
+                .collect();
+            if rng.random_ratio(1, 4) {
+                args.insert(rng.random_range(0..=args.len()), &noise);
+            }
+            let mut words = Words(&args);
+            let checked = words.names().and_then(|names| {
+                let request = words.request(Db(0), &names)?;
+                assert!(names.is_sorted() && names.iter().all(|name| name.len() <= NAME_BYTES));
+                assert!((1..=OWNER_BYTES).contains(&request.owner.0.len()));
+                assert!(
+                    request.ttl != Some(Millis::ZERO)
+                        && request.limit != Limit::CLOSED
+                        && request.limit.is_valid()
+                );
+                Ok(())
+            });
+            match checked {
+                Ok(()) => accepted += 1,
+                Err(Error(text)) => assert!(
+                    text.starts_with("ERR ")
+                        && text.len() < 400
+                        && !text.contains(char::is_control),
+                    "{text}"
+                ),
+            }
+        }
+        assert!(accepted > 1000, "only {accepted} were valid");
+    }
+}

@@ -1,0 +1,114 @@
+//! What each of the server's events means for the module.
+
+use fencepost_core::{Db, Refusal};
+
+use crate::effects::Effects;
+use crate::ffi::{Ctx, Event};
+use crate::node::Node;
+use crate::settings;
+
+/// Freeing more locks than this is left to another thread.
+const FREED_INLINE: usize = 10_000;
+
+impl Node {
+    #[inline]
+    pub fn handle(&mut self, ctx: Ctx<'_>, event: Event<'_>) {
+        let replicas = &mut self.site.callers.confirmations.replicas;
+        match event {
+            Event::BeforeSleep => return self.before_sleep(ctx),
+            Event::AfterSleep => self.chores.is_asleep = false,
+            Event::Cron => self.cron(ctx),
+            Event::Timer => {
+                self.chores.timer_fired();
+                self.do_chores(ctx);
+            }
+            Event::HungUp(caller) => {
+                if let Some(waiter) = self.site.callers.hung_up(caller) {
+                    self.engine.hang_up(self.now(), waiter, caller);
+                }
+            }
+            Event::Evicted(name) => self.evicted(ctx, name),
+            Event::Gossip(message) => self.hear_gossip(ctx, message),
+            Event::Promoted => self.promoted(ctx),
+            Event::Demoted => self.demoted(ctx),
+            Event::ReplicasChanged => {
+                replicas.may_be_online = true;
+                replicas.may_have_backlog = true;
+                replicas.wants_poll = true;
+            }
+            Event::Forked => {
+                replicas.may_have_backlog = true;
+                self.loading.has_forked = true;
+                self.chores.do_soon();
+            }
+            Event::Flushed(db) => self.flushed(db),
+            Event::Swapped(first, second) => {
+                self.engine.swap(self.now(), first, second);
+                self.site.keys.swap(first, second);
+            }
+            Event::LoadStarted { from_primary } => self.loading.is_from_primary = from_primary,
+            Event::LoadEnded => self.load_ended(ctx),
+            Event::SideLoadStarted => self.side_load_started(),
+            Event::SideLoadEnded { swapped_in } => self.side_load_ended(ctx, swapped_in),
+            Event::ShuttingDown => self.recovery_file.close(self.engine.ledger()),
+        }
+        self.arm_if_asleep(ctx);
+    }
+
+    #[inline]
+    fn before_sleep(&mut self, ctx: Ctx<'_>) {
+        self.ensure_started(ctx);
+        self.site
+            .callers
+            .confirmations
+            .before_sleep(ctx, || self.clock.now());
+        if self.engine.ledger().take_sync_request() {
+            self.recovery_file.sync_soon();
+        }
+        self.arm(ctx);
+        self.chores.is_asleep = true;
+    }
+
+    fn cron(&mut self, ctx: Ctx<'_>) {
+        if !self.has_started {
+            return;
+        }
+        self.engine.settings = settings::for_engine();
+        self.engine.tick(self.clock.both());
+        self.site.callers.shrink();
+        self.site.callers.confirmations.replicas.wants_poll = true;
+        self.tend_cluster(ctx);
+        self.chores.stop_timer(ctx);
+        self.do_chores(ctx);
+    }
+
+    fn promoted(&mut self, ctx: Ctx<'_>) {
+        self.engine.take_over(self.now());
+        self.site.callers.confirmations.replicas = Default::default();
+        self.finish_loading_policies();
+        self.gossip(ctx);
+        self.loading.announce_node = true;
+        self.chores.do_soon();
+    }
+
+    fn demoted(&mut self, ctx: Ctx<'_>) {
+        let now = self.now();
+        self.site.callers.confirmations.abandon();
+        let mut effects = Effects::in_background(ctx, &mut self.site, now);
+        self.engine
+            .turn_away(now, None, &Refusal::Moved, &mut effects);
+    }
+
+    pub fn flushed(&mut self, db: Option<Db>) {
+        let before = self.engine.lock_count();
+        let locks = self.engine.flush(self.now(), db);
+        if before - self.engine.lock_count() > FREED_INLINE {
+            // If no thread can start, the closure is dropped here, which frees them too.
+            _ = std::thread::Builder::new().spawn(move || drop(locks));
+        }
+        self.site
+            .keys
+            .evicted
+            .retain(|key| db.is_some_and(|db| db != key.db));
+    }
+}

@@ -1,0 +1,271 @@
+//! What can be asked of Redis during one call from it.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::io::ErrorKind;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use fencepost_core::Db;
+use redis_module::raw;
+
+use super::{OwnedStr, Str, entry, one_line};
+
+/// Valid for one callback, which is as long as `'a` lasts.
+#[derive(Clone, Copy)]
+pub struct Ctx<'a>(pub(super) *mut raw::RedisModuleCtx, PhantomData<&'a ()>);
+
+#[derive(Clone, Copy)]
+pub struct Flags(u32);
+
+impl Flags {
+    #[inline]
+    fn any(self, bits: u32) -> bool {
+        self.0 & bits != 0
+    }
+
+    #[inline]
+    pub fn is_primary(self) -> bool {
+        self.any(raw::REDISMODULE_CTX_FLAGS_MASTER)
+    }
+
+    #[inline]
+    pub fn is_loading(self) -> bool {
+        self.any(raw::REDISMODULE_CTX_FLAGS_LOADING | raw::REDISMODULE_CTX_FLAGS_ASYNC_LOADING)
+    }
+
+    #[inline]
+    pub fn may_block(self) -> bool {
+        !self.any(
+            raw::REDISMODULE_CTX_FLAGS_DENY_BLOCKING
+                | raw::REDISMODULE_CTX_FLAGS_LUA
+                | raw::REDISMODULE_CTX_FLAGS_MULTI,
+        )
+    }
+
+    #[inline]
+    pub fn in_cluster(self) -> bool {
+        self.any(raw::REDISMODULE_CTX_FLAGS_CLUSTER)
+    }
+
+    #[inline]
+    pub fn has_aof(self) -> bool {
+        self.any(raw::REDISMODULE_CTX_FLAGS_AOF)
+    }
+
+    pub fn has_child(self) -> bool {
+        self.any(raw::REDISMODULE_CTX_FLAGS_ACTIVE_CHILD)
+    }
+
+    pub fn is_out_of_memory(self) -> bool {
+        self.any(raw::REDISMODULE_CTX_FLAGS_OOM)
+    }
+}
+
+/// Who gets a replicated command.
+#[derive(Clone, Copy)]
+pub enum Target {
+    Both,
+    Replicas,
+    Aof,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CallError {
+    /// The keys are another cluster node's, or on their way to one.
+    NotLocal,
+    Other,
+}
+
+pub struct Timer(raw::RedisModuleTimerID);
+
+/// The id that Redis gives the client that replays the AOF.
+const AOF_CLIENT: u64 = u64::MAX;
+
+impl Ctx<'_> {
+    /// # Safety
+    /// The context must be one that Redis passed to the running callback.
+    pub(super) unsafe fn lent(ctx: *mut raw::RedisModuleCtx) -> Self {
+        Self(ctx, PhantomData)
+    }
+
+    #[inline]
+    pub fn flags(self) -> Flags {
+        // SAFETY: the context is live.
+        Flags(unsafe { api!(RedisModule_GetContextFlags)(self.0) } as u32)
+    }
+
+    /// Whether the command comes from a primary, a slot import or the AOF, and so from no client.
+    pub fn is_replayed(self) -> bool {
+        // SAFETY: the context is live.
+        let client = unsafe { api!(RedisModule_GetClientId)(self.0) };
+        client == AOF_CLIENT || self.flags().any(raw::REDISMODULE_CTX_FLAGS_REPLICATED)
+    }
+
+    /// While paused, anything that reaches a replica or the AOF crashes the server.
+    pub fn is_paused(self) -> bool {
+        // SAFETY: it only reads server state.
+        unsafe { api!(RedisModule_AvoidReplicaTraffic)() != 0 }
+    }
+
+    #[inline]
+    pub fn db(self) -> Db {
+        // SAFETY: the context is live.
+        Db(unsafe { api!(RedisModule_GetSelectedDb)(self.0) } as u32)
+    }
+
+    /// Says whether the database exists. Inside a command this would move the client.
+    pub fn select(self, db: Db) -> bool {
+        // SAFETY: the context is live, and Redis checks the number.
+        unsafe { api!(RedisModule_SelectDb)(self.0, db.0 as c_int) == super::OK }
+    }
+
+    /// Whether memory is clearly below `maxmemory`, and not just brought under it by eviction.
+    pub fn has_memory_to_spare(self) -> bool {
+        // SAFETY: it only reads server state.
+        unsafe { api!(RedisModule_GetUsedMemoryRatio)() < 0.95 }
+    }
+
+    pub fn key_count(self) -> usize {
+        // SAFETY: the context is live.
+        unsafe { api!(RedisModule_DbSize)(self.0) as usize }
+    }
+
+    /// Runs a command under the checks that a script's would meet, and gives its text, if any.
+    pub fn call(self, command: &CStr, args: &[impl AsRef<[u8]>]) -> Result<Vec<u8>, CallError> {
+        let owned: Vec<_> = args.iter().map(|arg| OwnedStr::new(arg.as_ref())).collect();
+        let args: Vec<_> = owned.iter().map(OwnedStr::as_str).collect();
+        // SAFETY: "v" takes an array of strings and its length, and `Str` is a bare pointer. The
+        // reply's bytes are copied before it is freed.
+        unsafe {
+            let format = c"Sv".as_ptr();
+            let reply =
+                api!(RedisModule_Call)(self.0, command.as_ptr(), format, args.as_ptr(), args.len());
+            if reply.is_null() {
+                // Redis sets EPERM for keys that are not local.
+                return Err(match std::io::Error::last_os_error().kind() {
+                    ErrorKind::PermissionDenied => CallError::NotLocal,
+                    _ => CallError::Other,
+                });
+            }
+            let mut len = 0;
+            let start = api!(RedisModule_CallReplyStringPtr)(reply, &mut len);
+            let result = match api!(RedisModule_CallReplyType)(reply) as isize {
+                raw::REDISMODULE_REPLY_ERROR => Err(CallError::Other),
+                _ if start.is_null() => Ok(Vec::new()),
+                _ => Ok(std::slice::from_raw_parts(start.cast(), len).to_vec()),
+            };
+            api!(RedisModule_FreeCallReply)(reply);
+            result
+        }
+    }
+
+    #[inline]
+    pub fn replicate(self, target: Target, command: &CStr, first: Str<'_>, second: &[u8]) {
+        // A means "not to the AOF", and R "not to replicas".
+        let format = match target {
+            Target::Both => c"sb",
+            Target::Replicas => c"Asb",
+            Target::Aof => c"Rsb",
+        };
+        // SAFETY: "s" takes a string, and "b" a buffer and its length.
+        unsafe {
+            let (command, format) = (command.as_ptr(), format.as_ptr());
+            api!(RedisModule_Replicate)(
+                self.0,
+                command,
+                format,
+                first.0,
+                second.as_ptr(),
+                second.len(),
+            );
+        }
+    }
+
+    /// Passes on the running command as it came, and counts a change towards the next save.
+    #[inline]
+    pub fn replicate_verbatim(self) {
+        // SAFETY: the context is live.
+        unsafe { api!(RedisModule_ReplicateVerbatim)(self.0) };
+    }
+
+    /// Tells `WATCH` and client-side caches.
+    #[inline]
+    pub fn signal_modified(self, name: Str<'_>) {
+        // SAFETY: the context and the string are live.
+        unsafe { api!(RedisModule_SignalModifiedKey)(self.0, name.0) };
+    }
+
+    #[inline]
+    pub fn notify(self, event: &CStr, name: Str<'_>) {
+        let class = raw::REDISMODULE_NOTIFY_MODULE;
+        // SAFETY: the context and both strings are live.
+        unsafe { api!(RedisModule_NotifyKeyspaceEvent)(self.0, class, event.as_ptr(), name.0) };
+    }
+
+    pub fn info(self, section: &CStr) -> InfoSection {
+        // SAFETY: with a null context the result is ours to free.
+        InfoSection(unsafe { api!(RedisModule_GetServerInfo)(null_mut(), section.as_ptr()) })
+    }
+
+    /// Sends [`Event::Timer`](super::Event::Timer) once.
+    pub fn start_timer(self, after_ms: u64) -> Timer {
+        let period = after_ms as i64;
+        // SAFETY: the context is live, and the callback takes no data.
+        Timer(unsafe {
+            api!(RedisModule_CreateTimer)(self.0, period, Some(entry::timer), null_mut())
+        })
+    }
+
+    pub fn stop_timer(self, timer: Timer) {
+        // SAFETY: the context is live, and Redis checks the id.
+        unsafe { api!(RedisModule_StopTimer)(self.0, timer.0, null_mut()) };
+    }
+
+    /// Makes the event loop take another turn without sleeping.
+    pub fn wake_loop(self) {
+        extern "C" fn nothing(_: *mut c_void) {}
+        // SAFETY: the callback takes no data.
+        unsafe { api!(RedisModule_EventLoopAddOneShot)(Some(nothing), null_mut()) };
+    }
+
+    pub fn cluster_size(self) -> usize {
+        // SAFETY: it only reads server state.
+        unsafe { api!(RedisModule_GetClusterSize)() }
+    }
+
+    /// Sends [`Event::Gossip`](super::Event::Gossip) to every other node of the cluster.
+    pub fn gossip(self, message: &[u8]) {
+        let (start, len) = (message.as_ptr().cast(), message.len() as u32);
+        // SAFETY: the context is live, a null target means all, and Redis copies the message.
+        unsafe {
+            api!(RedisModule_SendClusterMessage)(self.0, null_mut(), entry::GOSSIP, start, len)
+        };
+    }
+}
+
+/// One section of the server's `INFO`.
+pub struct InfoSection(*mut raw::RedisModuleServerInfoData);
+
+impl InfoSection {
+    pub fn text(&self, field: &str) -> Option<&str> {
+        // SAFETY: the data lives as long as `self`, and a field is null or a C string within it.
+        unsafe {
+            let value = api!(RedisModule_ServerInfoGetFieldC)(self.0, one_line(field).as_ptr());
+            (!value.is_null())
+                .then(|| CStr::from_ptr(value))?
+                .to_str()
+                .ok()
+        }
+    }
+
+    pub fn number(&self, field: &str) -> Option<u64> {
+        self.text(field)?.parse().ok()
+    }
+}
+
+impl Drop for InfoSection {
+    fn drop(&mut self) {
+        // SAFETY: it was made with a null context, and is freed once.
+        unsafe { api!(RedisModule_FreeServerInfo)(null_mut(), self.0) }
+    }
+}

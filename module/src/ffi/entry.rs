@@ -1,0 +1,238 @@
+//! Loading, and the server's events.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use anyhow::{Result, ensure};
+use fencepost_core::{Caller, Db};
+use redis_module::raw;
+
+use super::{Ctx, ERR, OK, Reply, Str, datatype, guarded, one_line, warn};
+use crate::node;
+
+/// The module's one type of cluster message.
+pub(super) const GOSSIP: u8 = 1;
+
+/// Valkey refuses atomic slot migration unless every module sets this.
+const VALKEY_HANDLES_SLOT_MIGRATION: u32 = 1 << 5;
+
+#[derive(Clone, Copy)]
+pub enum Event<'a> {
+    BeforeSleep,
+    AfterSleep,
+    Cron,
+    Timer,
+    HungUp(Caller),
+    Evicted(Str<'a>),
+    Gossip(&'a [u8]),
+    Promoted,
+    Demoted,
+    ReplicasChanged,
+    Forked,
+    Flushed(Option<Db>),
+    Swapped(Db, Db),
+    LoadStarted {
+        from_primary: bool,
+    },
+    LoadEnded,
+    /// A replica loads into a second keyspace, and keeps its first until that has worked.
+    SideLoadStarted,
+    SideLoadEnded {
+        swapped_in: bool,
+    },
+    ShuttingDown,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn RedisModule_OnLoad(
+    ctx: *mut raw::RedisModuleCtx,
+    argv: *mut *mut raw::RedisModuleString,
+    argc: c_int,
+) -> c_int {
+    let (name, api) = (c"fencepost".as_ptr(), raw::REDISMODULE_APIVER_1 as c_int);
+    // SAFETY: this comes first, and fills in the API. Redis lends the context and arguments.
+    let (ctx, args) = unsafe {
+        if raw::Export_RedisModule_Init(ctx, name, crate::VERSION, api) != OK {
+            return ERR;
+        }
+        (Ctx::lent(ctx), arguments(argv, argc))
+    };
+    let load = || {
+        crate::load(ctx, args)
+            .inspect_err(|error| warn(&format!("{error:#}")))
+            .ok()
+    };
+    guarded(load).flatten().map_or(ERR, |()| OK)
+}
+
+/// # Safety
+/// Redis must have lent `argc` strings at `argv` for `'a`.
+#[inline]
+pub(super) unsafe fn arguments<'a>(
+    argv: *mut *mut raw::RedisModuleString,
+    argc: c_int,
+) -> &'a [Str<'a>] {
+    match argc {
+        0 => &[],
+        // SAFETY: as the caller promises, and `Str` is a bare pointer.
+        _ => unsafe { std::slice::from_raw_parts(argv.cast(), argc as usize) },
+    }
+}
+
+impl Ctx<'_> {
+    pub fn require_redis_7(self) -> Result<()> {
+        // SAFETY: it copies a pointer that nothing writes after loading.
+        let configs = unsafe { raw::RedisModule_LoadConfigs };
+        ensure!(configs.is_some(), "the module needs Redis 7.0 or later");
+        Ok(())
+    }
+
+    /// Registers the data type, and subscribes to every [`Event`].
+    pub fn attach(self, saves_node_state: bool) -> Result<()> {
+        datatype::register(self, saves_node_state)?;
+        let mut options = raw::REDISMODULE_OPTIONS_HANDLE_IO_ERRORS
+            | raw::REDISMODULE_OPTION_NO_IMPLICIT_SIGNAL_MODIFIED
+            | raw::REDISMODULE_OPTIONS_HANDLE_REPL_ASYNC_LOAD;
+        if self.info(c"server").text("valkey_version").is_some() {
+            options |= VALKEY_HANDLES_SLOT_MIGRATION;
+        }
+        // SAFETY: the context is live, and each callback has the signature that Redis expects.
+        unsafe {
+            api!(RedisModule_SetModuleOptions)(self.0, options as c_int);
+            api!(RedisModule_RegisterInfoFunc)(self.0, Some(info));
+            api!(RedisModule_RegisterClusterMessageReceiver)(self.0, GOSSIP, Some(gossip));
+            // Evictions alone: on Valkey, hearing of MOVE would leave its client in the wrong database.
+            api!(RedisModule_SubscribeToKeyspaceEvents)(
+                self.0,
+                raw::REDISMODULE_NOTIFY_EVICTED,
+                Some(evicted),
+            );
+            for id in [
+                raw::REDISMODULE_EVENT_EVENTLOOP,
+                raw::REDISMODULE_EVENT_CRON_LOOP,
+                raw::REDISMODULE_EVENT_REPLICATION_ROLE_CHANGED,
+                raw::REDISMODULE_EVENT_REPLICA_CHANGE,
+                raw::REDISMODULE_EVENT_FORK_CHILD,
+                raw::REDISMODULE_EVENT_FLUSHDB,
+                raw::REDISMODULE_EVENT_SWAPDB,
+                raw::REDISMODULE_EVENT_LOADING,
+                raw::REDISMODULE_EVENT_REPL_ASYNC_LOAD,
+                raw::REDISMODULE_EVENT_SHUTDOWN,
+            ] {
+                let event = raw::RedisModuleEvent { id, dataver: 1 };
+                let status =
+                    api!(RedisModule_SubscribeToServerEvent)(self.0, event, Some(server_event));
+                ensure!(status == OK, "the server lacks event {id}");
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn internal_error() -> Reply {
+    Reply::Error("ERR internal error in fencepost; see the server's log".into())
+}
+
+#[inline]
+pub(super) fn dispatch(ctx: *mut raw::RedisModuleCtx, event: Event<'_>) {
+    // SAFETY: every caller passes on the context that Redis gave it.
+    guarded(|| node::with(|node| node.handle(unsafe { Ctx::lent(ctx) }, event)));
+}
+
+extern "C" fn server_event(
+    ctx: *mut raw::RedisModuleCtx,
+    event: raw::RedisModuleEvent,
+    sub: u64,
+    data: *mut c_void,
+) {
+    let event = match (event.id, sub) {
+        (raw::REDISMODULE_EVENT_EVENTLOOP, raw::REDISMODULE_SUBEVENT_EVENTLOOP_BEFORE_SLEEP) => {
+            Event::BeforeSleep
+        }
+        (raw::REDISMODULE_EVENT_EVENTLOOP, _) => Event::AfterSleep,
+        (raw::REDISMODULE_EVENT_CRON_LOOP, _) => Event::Cron,
+        (
+            raw::REDISMODULE_EVENT_REPLICATION_ROLE_CHANGED,
+            raw::REDISMODULE_EVENT_REPLROLECHANGED_NOW_MASTER,
+        ) => Event::Promoted,
+        (raw::REDISMODULE_EVENT_REPLICATION_ROLE_CHANGED, _) => Event::Demoted,
+        (raw::REDISMODULE_EVENT_REPLICA_CHANGE, _) => Event::ReplicasChanged,
+        (raw::REDISMODULE_EVENT_FORK_CHILD, raw::REDISMODULE_SUBEVENT_FORK_CHILD_BORN) => {
+            Event::Forked
+        }
+        (raw::REDISMODULE_EVENT_FLUSHDB, raw::REDISMODULE_SUBEVENT_FLUSHDB_END) => {
+            // SAFETY: this event's data has this type.
+            let flushed = unsafe { &*data.cast::<raw::RedisModuleFlushInfo>() };
+            Event::Flushed(u32::try_from(flushed.dbnum).ok().map(Db))
+        }
+        (raw::REDISMODULE_EVENT_SWAPDB, _) => {
+            // SAFETY: this event's data has this type.
+            let swapped = unsafe { &*data.cast::<raw::RedisModuleSwapDbInfo>() };
+            Event::Swapped(
+                Db(swapped.dbnum_first as u32),
+                Db(swapped.dbnum_second as u32),
+            )
+        }
+        (
+            raw::REDISMODULE_EVENT_LOADING,
+            raw::REDISMODULE_SUBEVENT_LOADING_ENDED | raw::REDISMODULE_SUBEVENT_LOADING_FAILED,
+        ) => Event::LoadEnded,
+        (raw::REDISMODULE_EVENT_LOADING, _) => Event::LoadStarted {
+            from_primary: sub == raw::REDISMODULE_SUBEVENT_LOADING_REPL_START,
+        },
+        (
+            raw::REDISMODULE_EVENT_REPL_ASYNC_LOAD,
+            raw::REDISMODULE_SUBEVENT_REPL_ASYNC_LOAD_STARTED,
+        ) => Event::SideLoadStarted,
+        (raw::REDISMODULE_EVENT_REPL_ASYNC_LOAD, _) => Event::SideLoadEnded {
+            swapped_in: sub == raw::REDISMODULE_SUBEVENT_REPL_ASYNC_LOAD_COMPLETED,
+        },
+        (raw::REDISMODULE_EVENT_SHUTDOWN, _) => Event::ShuttingDown,
+        _ => return,
+    };
+    dispatch(ctx, event);
+}
+
+pub(super) extern "C" fn timer(ctx: *mut raw::RedisModuleCtx, _: *mut c_void) {
+    dispatch(ctx, Event::Timer);
+}
+
+extern "C" fn evicted(
+    ctx: *mut raw::RedisModuleCtx,
+    _: c_int,
+    _: *const c_char,
+    name: *mut raw::RedisModuleString,
+) -> c_int {
+    // SAFETY: Redis lends the name for this call.
+    dispatch(ctx, Event::Evicted(unsafe { Str::lent(name) }));
+    OK
+}
+
+extern "C" fn gossip(
+    ctx: *mut raw::RedisModuleCtx,
+    _: *const c_char,
+    _: u8,
+    start: *const u8,
+    len: u32,
+) {
+    // SAFETY: Redis lends `len` bytes for this call.
+    dispatch(
+        ctx,
+        Event::Gossip(unsafe { std::slice::from_raw_parts(start, len as usize) }),
+    );
+}
+
+extern "C" fn info(info: *mut raw::RedisModuleInfoCtx, _for_crash_report: c_int) {
+    // SAFETY: Redis lends the context for this call, and copies each string.
+    guarded(|| unsafe {
+        if api!(RedisModule_InfoAddSection)(info, c"".as_ptr()) != OK {
+            return;
+        }
+        for (name, value) in node::with(|node| node.info_fields()).unwrap_or_default() {
+            api!(RedisModule_InfoAddFieldCString)(
+                info,
+                one_line(name).as_ptr(),
+                one_line(&value).as_ptr(),
+            );
+        }
+    });
+}

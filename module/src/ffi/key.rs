@@ -1,0 +1,139 @@
+//! Keys of the module's type.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use redis_module::raw;
+
+use super::datatype::{self, lock_type};
+use super::{Ctx, Str, guarded};
+use crate::keys::Parcel;
+
+pub enum Content<'a> {
+    Nothing,
+    /// Stands for the lock of this name in the module's table.
+    Marker,
+    Parcel(&'a Parcel),
+    OtherType,
+}
+
+pub struct OpenKey<'a> {
+    key: *mut raw::RedisModuleKey,
+    _ctx: Ctx<'a>,
+}
+
+/// Taking a free name is no cache miss. Redis 7.0 ignores the last two.
+const MODE: u32 = raw::REDISMODULE_READ
+    | raw::REDISMODULE_WRITE
+    | raw::REDISMODULE_OPEN_KEY_NONOTIFY
+    | raw::REDISMODULE_OPEN_KEY_NOSTATS;
+
+impl<'a> Ctx<'a> {
+    /// No key may be changed through one handle while another to it is open.
+    #[inline]
+    pub fn open(self, name: Str<'_>) -> OpenKey<'a> {
+        // SAFETY: both are live, and Redis keeps its own reference to the name. Opened for writing,
+        // a missing key still gives a handle.
+        let key = unsafe { api!(RedisModule_OpenKey)(self.0, name.0, MODE as c_int) };
+        OpenKey { key, _ctx: self }
+    }
+}
+
+impl OpenKey<'_> {
+    #[inline]
+    pub fn content(&self) -> Content<'_> {
+        // SAFETY: the key is open, and its value is read only if it is of our type.
+        unsafe {
+            if api!(RedisModule_KeyType)(self.key) as isize == raw::REDISMODULE_KEYTYPE_EMPTY {
+                Content::Nothing
+            } else if api!(RedisModule_ModuleTypeGetType)(self.key) != lock_type() {
+                Content::OtherType
+            } else {
+                let value = api!(RedisModule_ModuleTypeGetValue)(self.key);
+                datatype::parcel(value).map_or(Content::Marker, Content::Parcel)
+            }
+        }
+    }
+
+    /// Makes the key a marker.
+    #[inline]
+    pub fn mark(&mut self) {
+        // SAFETY: the key is open for writing. Redis frees any earlier value.
+        unsafe {
+            api!(RedisModule_ModuleTypeSetValue)(self.key, lock_type(), datatype::new_marker())
+        };
+    }
+
+    /// Swaps a parcel for a marker, unseen by the keyspace.
+    pub fn discard_parcel(&mut self) {
+        if let Content::Parcel(_) = self.content() {
+            let mut old = null_mut();
+            // SAFETY: the key is open for writing and of our type, so the old value is now ours.
+            unsafe {
+                api!(RedisModule_ModuleTypeReplaceValue)(
+                    self.key,
+                    lock_type(),
+                    datatype::new_marker(),
+                    &mut old,
+                );
+                datatype::free(old);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn delete(&mut self) {
+        // SAFETY: the key is open for writing.
+        unsafe { api!(RedisModule_DeleteKey)(self.key) };
+    }
+}
+
+impl Drop for OpenKey<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: it is open, and closed once.
+        unsafe { api!(RedisModule_CloseKey)(self.key) }
+    }
+}
+
+/// A walk over the selected database.
+pub struct Scan(*mut raw::RedisModuleScanCursor);
+
+// SAFETY: a cursor is plain memory, and is used only with a context.
+unsafe impl Send for Scan {}
+
+impl Scan {
+    pub fn new() -> Self {
+        // SAFETY: it only allocates.
+        Self(unsafe { api!(RedisModule_ScanCursorCreate)() })
+    }
+
+    /// Adds a few names of the module's keys, and says whether there is more to walk.
+    pub fn step(&mut self, ctx: Ctx<'_>, names: &mut Vec<Vec<u8>>) -> bool {
+        extern "C" fn visit(
+            _: *mut raw::RedisModuleCtx,
+            name: *mut raw::RedisModuleString,
+            key: *mut raw::RedisModuleKey,
+            names: *mut c_void,
+        ) {
+            // SAFETY: the name and key are lent for this call, and `names` is what `step` passed.
+            guarded(|| unsafe {
+                if api!(RedisModule_ModuleTypeGetType)(key) == lock_type() {
+                    (*names.cast::<Vec<Vec<u8>>>()).push(Str::lent(name).bytes().to_vec());
+                }
+            });
+        }
+        // SAFETY: the context and cursor are live, and `names` outlives the call.
+        unsafe {
+            api!(RedisModule_Scan)(ctx.0, self.0, Some(visit), std::ptr::from_mut(names).cast())
+                != 0
+        }
+    }
+}
+
+impl Drop for Scan {
+    fn drop(&mut self) {
+        // SAFETY: it is destroyed once.
+        unsafe { api!(RedisModule_ScanCursorDestroy)(self.0) }
+    }
+}

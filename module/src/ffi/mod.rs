@@ -1,0 +1,134 @@
+//! The only unsafe code: safe wrappers for what the module asks of Redis, and the entry points by
+//! which Redis calls the module.
+//!
+//! Redis calls in with its global lock held, one thread at a time. The exceptions are the data
+//! type's `free`, which touches nothing shared but a counter, and a forked child, which only
+//! reads. Every entry point catches panics.
+
+#![allow(unsafe_code)]
+
+/// A function of the module API. All but those that are probed for exist since Redis 7.0.
+macro_rules! api {
+    ($name:ident) => {{ raw::$name }.expect(stringify!($name))};
+}
+
+mod blocked;
+mod context;
+mod datatype;
+mod entry;
+mod key;
+mod register;
+mod reply;
+
+use std::ffi::{CStr, CString, c_int};
+use std::fs::File;
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use memmap2::MmapMut;
+use redis_module::raw;
+
+pub use self::blocked::Blocked;
+pub use self::context::{CallError, Ctx, Flags, Target, Timer};
+pub use self::datatype::{Io, live_values};
+pub use self::entry::Event;
+pub use self::key::{Content, OpenKey, Scan};
+pub use self::register::{Arg, Command, Entry, Keys, Setting, Values};
+pub use self::reply::Reply;
+
+/// So that `maxmemory` and `INFO memory` count the module. Unit tests have no Redis to ask.
+#[cfg(not(test))]
+#[global_allocator]
+static ALLOCATOR: redis_module::alloc::RedisAlloc = redis_module::alloc::RedisAlloc;
+
+const OK: c_int = raw::REDISMODULE_OK as c_int;
+const ERR: c_int = raw::REDISMODULE_ERR as c_int;
+
+/// A string that Redis lends for `'a`.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Str<'a>(*mut raw::RedisModuleString, PhantomData<&'a [u8]>);
+
+impl<'a> Str<'a> {
+    /// # Safety
+    /// The string must be valid, and unchanged, for `'a`.
+    unsafe fn lent(string: *const raw::RedisModuleString) -> Self {
+        Self(string.cast_mut(), PhantomData)
+    }
+
+    #[inline]
+    pub fn bytes(self) -> &'a [u8] {
+        let mut len = 0;
+        // SAFETY: the string is valid for 'a, and Redis reports its own buffer's length.
+        unsafe {
+            let start = api!(RedisModule_StringPtrLen)(self.0, &mut len);
+            std::slice::from_raw_parts(start.cast(), len)
+        }
+    }
+}
+
+/// A string of the module's own.
+pub struct OwnedStr(*mut raw::RedisModuleString);
+
+impl OwnedStr {
+    pub fn new(bytes: &[u8]) -> Self {
+        let create = std::ptr::null_mut();
+        // SAFETY: Redis copies the bytes, and takes a null context to mean that we free the copy.
+        Self(unsafe { api!(RedisModule_CreateString)(create, bytes.as_ptr().cast(), bytes.len()) })
+    }
+
+    pub fn as_str(&self) -> Str<'_> {
+        Str(self.0, PhantomData)
+    }
+}
+
+impl Drop for OwnedStr {
+    fn drop(&mut self) {
+        // SAFETY: this is our one reference. Whatever else keeps the string has its own.
+        unsafe { api!(RedisModule_FreeString)(std::ptr::null_mut(), self.0) }
+    }
+}
+
+pub fn warn(message: &str) {
+    log(c"warning", message);
+}
+
+pub fn notice(message: &str) {
+    log(c"notice", message);
+}
+
+fn log(level: &CStr, message: &str) {
+    let line = one_line(&format!("fencepost: {message}"));
+    // SAFETY: the format takes exactly the one C string given, and a null context is allowed.
+    unsafe {
+        api!(RedisModule_Log)(
+            std::ptr::null_mut(),
+            level.as_ptr(),
+            c"%s".as_ptr(),
+            line.as_ptr(),
+        )
+    }
+}
+
+/// No text can end a log line, an error reply or an INFO field early.
+fn one_line(text: &str) -> CString {
+    CString::new(text.replace(char::is_control, " ")).unwrap_or_default()
+}
+
+/// Runs module code for Redis. A panic is logged and gives `None`.
+#[inline]
+fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(work))
+        .inspect_err(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied());
+            warn(&format!("internal error: {}", text.unwrap_or("unknown")));
+        })
+        .ok()
+}
+
+/// Maps a file that this process has just made.
+pub fn map_file(file: &File) -> std::io::Result<MmapMut> {
+    // SAFETY: the file is this server's own, named by its port, and nothing else writes it.
+    unsafe { MmapMut::map_mut(file) }
+}

@@ -1,0 +1,240 @@
+//! Keeping keys and the lock table in step.
+//!
+//! Locks live in the engine. A key only marks its name, so that Redis routes, saves, moves and
+//! watches it. Other commands can change keys behind the engine's back, and one rule mends that:
+//!
+//! | Key        | Lock         | Then                                                |
+//! |------------|--------------|-----------------------------------------------------|
+//! | parcel     | any          | It was loaded or restored: the engine takes it in   |
+//! | none       | evicted      | The lock stands, and its key is put back            |
+//! | none/other | held         | It was deleted, overwritten or moved: the lock ends |
+//! | marker     | none         | It was renamed: the key holds nothing and is swept  |
+
+use std::collections::VecDeque;
+
+use fencepost_core::record::{self, Step};
+use fencepost_core::{Clocks, Db, Instant, Key, KeyBuf, Refusal};
+use hashbrown::HashSet;
+
+use crate::ffi::{self, Content, Ctx, OpenKey, OwnedStr, Scan, Str, Target};
+use crate::gate::{Gate, gate, may_replicate};
+use crate::node::Node;
+use crate::storage::APPLY;
+
+/// A lock as it was read from a snapshot or a `RESTORE`, which may yet fail or be thrown away.
+#[derive(Clone)]
+pub struct Parcel {
+    pub record: Vec<u8>,
+    pub read_at: Clocks,
+}
+
+#[derive(Default)]
+pub struct Keys {
+    /// Names whose keys another command has changed.
+    pub suspects: VecDeque<KeyBuf>,
+    /// Locks that outlive their keys, here or on a replica.
+    pub evicted: HashSet<KeyBuf>,
+    pub evictions: u64,
+    /// In case the removal that is under way turns out to be an eviction.
+    unlinked_parcel: Option<(KeyBuf, Parcel)>,
+    stray_scan: Option<(Db, Scan)>,
+}
+
+impl Keys {
+    /// A record has made the key right, here and on replicas.
+    #[inline]
+    pub fn is_in_step(&mut self, key: Key<'_>) {
+        if !self.evicted.is_empty() {
+            self.evicted.remove(&key);
+        }
+    }
+
+    pub fn swap(&mut self, first: Db, second: Db) {
+        let swapped = |key: KeyBuf| KeyBuf {
+            db: key.db.swapped(first, second),
+            ..key
+        };
+        self.suspects = self.suspects.drain(..).map(swapped).collect();
+        self.evicted = self.evicted.drain().map(swapped).collect();
+    }
+}
+
+/// What the loss of a key means for its lock.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Missing {
+    Deleted,
+    /// It is another node's business: this is a replica, or the slot has moved.
+    Forgotten,
+}
+
+impl Node {
+    /// Applies the rule, and says whether the key exists. It writes nothing that replicates.
+    #[inline]
+    pub fn reconcile(
+        &mut self,
+        now: Instant,
+        key: Key<'_>,
+        open: &mut OpenKey<'_>,
+        missing: Missing,
+    ) -> Result<bool, Refusal> {
+        let is_overwritten = match open.content() {
+            Content::Marker => return Ok(true),
+            Content::Parcel(parcel) => {
+                self.adopt(key, parcel);
+                open.discard_parcel();
+                return Ok(true);
+            }
+            Content::Nothing => false,
+            Content::OtherType => true,
+        };
+        if self.engine.has_lock(key) && (is_overwritten || !self.site.keys.evicted.contains(&key)) {
+            self.site.keys.is_in_step(key);
+            match missing {
+                Missing::Deleted => self.engine.deleted(now, key),
+                Missing::Forgotten => self.engine.forget(now, key),
+            }
+        }
+        if is_overwritten {
+            Err(Refusal::WrongType)
+        } else {
+            Ok(false)
+        }
+    }
+
+    /// As [`reconcile`](Self::reconcile), for a name in the selected database.
+    pub fn reconcile_name(
+        &mut self,
+        ctx: Ctx<'_>,
+        now: Instant,
+        key: Key<'_>,
+        missing: Missing,
+    ) -> Result<bool, Refusal> {
+        self.reconcile(
+            now,
+            key,
+            &mut ctx.open(OwnedStr::new(key.name).as_str()),
+            missing,
+        )
+    }
+
+    fn adopt(&mut self, key: Key<'_>, parcel: &Parcel) {
+        if let Ok(steps) = record::read(&parcel.record, parcel.read_at) {
+            self.engine.apply(parcel.read_at.now, key, &steps);
+            self.site.keys.is_in_step(key);
+        }
+    }
+
+    pub fn unlinked(&mut self, key: Key<'_>, parcel: Option<&Parcel>) {
+        self.site.keys.unlinked_parcel = parcel.map(|parcel| (key.into(), parcel.clone()));
+        self.site.keys.suspects.push_back(key.into());
+        self.chores.do_soon();
+    }
+
+    /// Runs for every evicted key, just after `unlinked` if it is ours.
+    pub fn evicted(&mut self, ctx: Ctx<'_>, name: Str<'_>) {
+        let key = Key {
+            db: ctx.db(),
+            name: name.bytes(),
+        };
+        let keys = &mut self.site.keys;
+        if keys
+            .suspects
+            .pop_back_if(|last| last.as_key() == key)
+            .is_none()
+        {
+            return;
+        }
+        if let Some((_, parcel)) = keys
+            .unlinked_parcel
+            .take()
+            .filter(|(of, _)| of.as_key() == key)
+        {
+            self.adopt(key, &parcel);
+        }
+        if !self.engine.has_lock(key) {
+            return;
+        }
+        self.site.keys.evictions += 1;
+        self.site.keys.evicted.insert(key.into());
+        if may_replicate(ctx) {
+            // Redis follows this with a DEL, which replicas must not take for an operator's.
+            self.replicate_copy(ctx, Target::Both, key, true);
+        }
+        // With its slot half moved, a missing key would send the next client to the other node.
+        if ctx.flags().in_cluster() && gate(ctx, &[key.name]) == Gate::Elsewhere {
+            ctx.open(name).mark();
+        }
+    }
+
+    pub fn replicate_copy(&mut self, ctx: Ctx<'_>, target: Target, key: Key<'_>, is_evicted: bool) {
+        let (record, clocks) = (&mut self.site.record, self.clock.both());
+        record.copy(clocks, self.engine.holds(key));
+        if is_evicted {
+            record.step(clocks, Step::Evicted);
+        }
+        ctx.replicate(
+            target,
+            APPLY,
+            OwnedStr::new(key.name).as_str(),
+            record.bytes(),
+        );
+        record.clear();
+    }
+
+    /// Makes the key exist exactly if the lock does.
+    pub fn mirror(&mut self, key: Key<'_>, open: &mut OpenKey<'_>) {
+        match (open.content(), self.engine.has_lock(key)) {
+            (Content::Nothing | Content::OtherType, true) => open.mark(),
+            (Content::Marker, false) => open.delete(),
+            _ => {}
+        }
+        self.site.keys.is_in_step(key);
+    }
+
+    /// Writes out the lock as it stands, key and all. The server must allow replication.
+    pub fn rewrite(&mut self, ctx: Ctx<'_>, key: Key<'_>) {
+        self.mirror(key, &mut ctx.open(OwnedStr::new(key.name).as_str()));
+        self.replicate_copy(ctx, Target::Both, key, false);
+    }
+
+    /// Whether nothing is left to evict but locks, so that putting a key back only evicts another.
+    /// It leaves any database selected, and ends with `db`.
+    pub fn has_only_locks(&self, ctx: Ctx<'_>, db: Db) -> bool {
+        let databases = (0..).take_while(|&db| ctx.select(Db(db)));
+        let keys: usize = databases.map(|_| ctx.key_count()).sum();
+        ctx.select(db);
+        keys <= ffi::live_values()
+    }
+
+    /// Looks a little further for keys that the engine does not know, while there seem to be some.
+    /// Says whether to go on.
+    pub fn scan_for_strays(&mut self, ctx: Ctx<'_>) -> bool {
+        let keys = &mut self.site.keys;
+        if ffi::live_values() + keys.evicted.len() <= self.engine.lock_count() {
+            keys.stray_scan = None;
+            return false;
+        }
+        let (db, mut scan) = keys
+            .stray_scan
+            .take()
+            .unwrap_or_else(|| (Db(0), Scan::new()));
+        if !ctx.select(db) {
+            return false;
+        }
+        let mut names = Vec::new();
+        let has_more = scan.step(ctx, &mut names);
+        keys.stray_scan = Some(if has_more {
+            (db, scan)
+        } else {
+            (Db(db.0 + 1), Scan::new())
+        });
+        for name in &names {
+            let key = Key { db, name };
+            if !self.engine.has_lock(key) {
+                self.site.keys.suspects.push_back(key.into());
+                self.chores.do_soon();
+            }
+        }
+        true
+    }
+}

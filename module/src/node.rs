@@ -1,0 +1,90 @@
+//! All of the module's state on one server.
+
+use std::sync::{Mutex, MutexGuard, TryLockError};
+
+use anyhow::Result;
+use fencepost_core::record::Writer;
+use fencepost_core::{Engine, Instant};
+use fencepost_host::Policies;
+
+use crate::callers::Callers;
+use crate::chores::Chores;
+use crate::clock::Clock;
+use crate::cluster::{self, Cluster};
+use crate::ffi::Ctx;
+use crate::keys::Keys;
+use crate::policy::Loader;
+use crate::recovery::RecoveryFile;
+use crate::storage::Loading;
+
+pub struct Node {
+    pub engine: Engine<Policies>,
+    pub site: Site,
+    pub clock: Clock,
+    pub chores: Chores,
+    pub loader: Loader,
+    pub loading: Loading,
+    pub cluster: Cluster,
+    pub recovery_file: RecoveryFile,
+    /// The data is loaded, and has been compared with the recovery file.
+    pub has_started: bool,
+    /// Loaded only to remove every trace of the module from the data.
+    pub is_uninstalling: bool,
+}
+
+/// What the engine's effects act on.
+#[derive(Default)]
+pub struct Site {
+    pub keys: Keys,
+    pub callers: Callers,
+    pub record: Writer,
+}
+
+/// Never contended, as Redis calls in one thread at a time. It guards against re-entry.
+static NODE: Mutex<Option<Node>> = Mutex::new(None);
+
+impl Node {
+    pub fn new(ctx: Ctx<'_>, is_uninstalling: bool) -> Result<Self> {
+        let clock = Clock::new();
+        let (recovery_file, ledger) = RecoveryFile::open(ctx, clock.both())?;
+        Ok(Self {
+            engine: Engine::new(Policies::default(), ledger, cluster::slot_of),
+            site: Site::default(),
+            clock,
+            chores: Chores::default(),
+            loader: Loader::default(),
+            loading: Loading::default(),
+            cluster: Cluster::default(),
+            recovery_file,
+            has_started: false,
+            is_uninstalling,
+        })
+    }
+
+    #[inline]
+    pub fn now(&self) -> Instant {
+        self.clock.now()
+    }
+}
+
+pub fn install(node: Node) {
+    if let Some(mut slot) = lock() {
+        *slot = Some(node);
+    }
+}
+
+/// `None` if Redis has called back from inside the module's own work.
+#[inline]
+pub fn with<T>(work: impl FnOnce(&mut Node) -> T) -> Option<T> {
+    lock()?.as_mut().map(work)
+}
+
+#[inline]
+fn lock() -> Option<MutexGuard<'static, Option<Node>>> {
+    match NODE.try_lock() {
+        Ok(guard) => Some(guard),
+        // One failed command must not take every lock with it.
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
+}

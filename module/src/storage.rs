@@ -1,0 +1,271 @@
+//! Saving, loading and replicating: locks, and the state that belongs to no key.
+
+use std::ffi::CStr;
+
+use anyhow::{Context, Result, ensure};
+use fencepost_core::record::{self, Step, Writer};
+use fencepost_core::recovery::Holdback;
+use fencepost_core::{Db, Key, KeyBuf, Millis, Token, bounds};
+use fencepost_host::Sources;
+
+use crate::chores::RETRY;
+use crate::ffi::{Ctx, Io, OwnedStr, Str, Target};
+use crate::keys::{Missing, Parcel};
+use crate::node::{self, Node};
+
+/// `LOCK.APPLY name record`: the outcome of a change to one lock.
+pub const APPLY: &CStr = c"lock.apply";
+/// `LOCK.STATE NODE|POLICY record`: what belongs to no key.
+pub const STATE: &CStr = c"lock.state";
+
+/// A `RESTORE` may raise the token floor this far above the clock, and no further.
+const RESTORED_TOKEN_LEAD: Millis = Millis::MAX;
+
+#[derive(Default)]
+pub struct Loading {
+    pub is_from_primary: bool,
+    pub has_forked: bool,
+    pub announce_node: bool,
+    /// During a load into a second keyspace, the state that it brought.
+    set_aside: Option<Option<Saved>>,
+}
+
+/// What a snapshot holds ahead of its keys.
+struct Saved {
+    node: (Token, Vec<Holdback>),
+    policies: Sources,
+    evicted: Vec<(KeyBuf, Parcel)>,
+}
+
+fn with_node<T>(work: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
+    node::with(work).context("the module is busy")?
+}
+
+/// The record for a key's value.
+pub fn copy_lock(key: Option<Key<'_>>, parcel: Option<&Parcel>) -> Vec<u8> {
+    match parcel {
+        Some(parcel) => parcel.record.clone(),
+        None => key
+            .and_then(|key| node::with(|node| node.copy(key)))
+            .unwrap_or_default(),
+    }
+}
+
+pub fn load_lock(io: &Io) -> Result<Parcel> {
+    with_node(|node| {
+        let key = io.key().context("it has no key")?;
+        let parcel = node.read_parcel(io)?;
+        let steps = record::read_copy(&parcel.record, parcel.read_at)?;
+        // A renamed key holds nothing, so it may have any name.
+        ensure!(
+            key.name.len() <= bounds::NAME_BYTES || steps.len() == 1,
+            "its name is too long"
+        );
+        if node.has_started && !node.loading.is_from_primary {
+            let now = parcel.read_at.now;
+            let highest = Token((now + RESTORED_TOKEN_LEAD).0).max(node.engine.token_reading(now));
+            let is_too_high = |step: &Step<fencepost_core::Hold<'_>>| matches!(step, Step::Put(hold) if highest < hold.lease.token);
+            ensure!(
+                !steps.iter().any(is_too_high),
+                "its token is far in the future"
+            );
+        }
+        node.site.keys.suspects.push_back(key.into());
+        node.chores.do_soon();
+        Ok(parcel)
+    })
+}
+
+pub fn load_state(io: &Io) -> Result<()> {
+    with_node(|node| {
+        let mut saved = Saved {
+            node: Holdback::decode(&io.read()?, node.clock.both())?,
+            policies: Sources::decode(&io.read()?)?,
+            evicted: Vec::new(),
+        };
+        while let Some((db, name)) = io.read()?.split_first_chunk() {
+            let key = Key {
+                db: Db(u32::from_le_bytes(*db)),
+                name,
+            };
+            ensure!(
+                key.db.0 < bounds::DATABASES && name.len() <= bounds::NAME_BYTES,
+                "it has an impossible key"
+            );
+            saved.evicted.push((key.into(), node.read_parcel(io)?));
+        }
+        match &mut node.loading.set_aside {
+            Some(slot) => *slot = Some(saved),
+            None => node.take_in(saved)?,
+        }
+        Ok(())
+    })
+}
+
+impl Node {
+    fn copy(&self, key: Key<'_>) -> Vec<u8> {
+        let mut writer = Writer::default();
+        writer.copy(self.clock.both(), self.engine.holds(key));
+        writer.bytes().to_vec()
+    }
+
+    fn read_parcel(&self, io: &Io) -> Result<Parcel> {
+        Ok(Parcel {
+            record: io.read()?,
+            read_at: self.clock.both(),
+        })
+    }
+
+    fn node_record(&self) -> Vec<u8> {
+        let clocks = self.clock.both();
+        let holdbacks = self.engine.recovery().holdbacks().iter();
+        Holdback::encode(clocks, self.engine.token_reading(clocks.now), holdbacks)
+    }
+
+    /// The node's record, the policies, each lock that has no key, and an empty string.
+    pub fn save_state(&mut self, io: &Io) {
+        io.write(&self.node_record());
+        io.write(&self.policy_sources().encode());
+        for key in &self.site.keys.evicted {
+            io.write(&[&key.db.0.to_le_bytes(), &*key.name].concat());
+            io.write(&self.copy(key.as_key()));
+        }
+        io.write(&[]);
+    }
+
+    fn take_in(&mut self, saved: Saved) -> Result<()> {
+        if self.is_uninstalling {
+            return Ok(());
+        }
+        if self.loading.is_from_primary {
+            self.engine.forget_holdbacks(self.now());
+        }
+        self.learn(saved.node);
+        self.receive_policies(saved.policies);
+        for (key, Parcel { record, read_at }) in saved.evicted {
+            self.engine.apply(
+                read_at.now,
+                key.as_key(),
+                &record::read_copy(&record, read_at)?,
+            );
+            self.site.keys.evicted.insert(key);
+        }
+        Ok(())
+    }
+
+    fn learn(&mut self, (reading, holdbacks): (Token, Vec<Holdback>)) {
+        let now = self.now();
+        self.engine.observe_token(now, reading);
+        for holdback in holdbacks {
+            self.engine.learn_holdback(now, holdback);
+        }
+    }
+
+    /// Takes in every lock that a load has brought.
+    pub fn load_ended(&mut self, ctx: Ctx<'_>) {
+        if self.loading.set_aside.is_some() {
+            return;
+        }
+        self.loading.is_from_primary = false;
+        let now = self.now();
+        for loaded in std::mem::take(&mut self.site.keys.suspects) {
+            let key = loaded.as_key();
+            ctx.select(key.db);
+            let open = &mut ctx.open(OwnedStr::new(key.name).as_str());
+            _ = self.reconcile(now, key, open, Missing::Forgotten);
+            if self.is_uninstalling {
+                self.engine.forget(now, key);
+                self.mirror(key, open);
+            }
+        }
+        if ctx.flags().is_primary() {
+            self.finish_loading_policies();
+        }
+    }
+
+    pub fn side_load_started(&mut self) {
+        self.loading.set_aside = Some(None);
+    }
+
+    /// No flush event comes with the swap.
+    pub fn side_load_ended(&mut self, ctx: Ctx<'_>, swapped_in: bool) {
+        let saved = self.loading.set_aside.take().flatten();
+        if swapped_in {
+            self.flushed(None);
+            if let Some(Err(error)) = saved.map(|saved| self.take_in(saved)) {
+                crate::ffi::warn(&format!("refused the stored state: {error}"));
+            }
+        }
+        self.load_ended(ctx);
+    }
+
+    /// `LOCK.APPLY`, from a primary, a slot import or the AOF.
+    pub fn apply(&mut self, ctx: Ctx<'_>, name: Str<'_>, record: &[u8]) -> Result<()> {
+        let (key, clocks) = (
+            Key {
+                db: ctx.db(),
+                name: name.bytes(),
+            },
+            self.clock.both(),
+        );
+        let steps = record::read(record, clocks)?;
+        let mut open = ctx.open(name);
+        _ = self.reconcile(clocks.now, key, &mut open, Missing::Forgotten);
+        if key.name.len() <= bounds::NAME_BYTES && !self.is_uninstalling {
+            self.engine.apply(clocks.now, key, &steps);
+        }
+        self.mirror(key, &mut open);
+        drop(open);
+        if steps.last() == Some(&Step::Evicted) && self.engine.has_lock(key) {
+            self.site.keys.evicted.insert(key.into());
+        }
+        ctx.signal_modified(name);
+        Ok(())
+    }
+
+    /// `LOCK.STATE`, from a primary or the AOF.
+    pub fn apply_state(&mut self, kind: &[u8], record: &[u8]) -> Result<()> {
+        match kind {
+            _ if self.is_uninstalling => {}
+            b"NODE" => self.learn(Holdback::decode(record, self.clock.both())?),
+            b"POLICY" => self.receive_policies(Sources::decode(record)?),
+            b"RESUME" => self.end_recovery_locally(),
+            _ => anyhow::bail!("it is of an unknown kind"),
+        }
+        Ok(())
+    }
+
+    pub fn replicate_state(&self, ctx: Ctx<'_>, target: Target, kind: &str, record: &[u8]) {
+        ctx.replicate(
+            target,
+            STATE,
+            OwnedStr::new(kind.as_bytes()).as_str(),
+            record,
+        );
+    }
+
+    /// Sends on whatever keyless state replicas or a new AOF lack.
+    pub fn announce(&mut self, ctx: Ctx<'_>) {
+        if self.is_uninstalling || !(self.loading.announce_node || self.loading.has_forked) {
+            return;
+        }
+        if ctx.is_paused() {
+            return self.chores.do_by(self.now() + RETRY);
+        }
+        if std::mem::take(&mut self.loading.announce_node) && ctx.flags().is_primary() {
+            self.replicate_state(ctx, Target::Both, "NODE", &self.node_record());
+        }
+        // A rewrite with no RDB preamble keeps only keys.
+        if std::mem::take(&mut self.loading.has_forked)
+            && ctx.flags().has_aof()
+            && ctx.info(c"persistence").number("rdb_bgsave_in_progress") != Some(1)
+        {
+            self.replicate_state(ctx, Target::Aof, "NODE", &self.node_record());
+            self.replicate_state(ctx, Target::Aof, "POLICY", &self.policy_sources().encode());
+            for key in self.site.keys.evicted.clone() {
+                ctx.select(key.db);
+                self.replicate_copy(ctx, Target::Aof, key.as_key(), true);
+            }
+        }
+    }
+}
