@@ -1,0 +1,373 @@
+//! Seeded clients take every kind of lock, resend, hang up and stall, while the server fails over
+//! and crashes. The auditor judges what they are told.
+
+mod auditor;
+#[path = "../support/mod.rs"]
+mod support;
+
+use auditor::{Ask, Auditor};
+use fencepost_core::policy::{Facts, Objection, Policy};
+use fencepost_core::recovery::Evidence;
+use fencepost_core::*;
+use rand::prelude::*;
+use support::{BOOT, Effects, START, clocks, engine, key};
+
+const NAMES: u8 = 5;
+const OWNERS: usize = 8;
+
+struct ByPriority;
+
+impl Policy for ByPriority {
+    fn on_queue(&mut self, facts: &Facts<'_>) -> Result<i64, Objection> {
+        Ok(-i64::from(facts.priority))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    /// Clients only block and the server stays up, so the auditor can judge progress too.
+    Calm,
+    /// Clients also poll, and the server fails.
+    Stormy,
+    /// As `Stormy`, but a crashed server ignores its ledger.
+    WithoutRecovery,
+}
+
+#[derive(Clone, Default)]
+struct Client {
+    asking: Option<(Ask, Patience)>,
+    blocked: Option<WaiterId>,
+    /// Recent grants, held or not, so that late commands happen too.
+    grants: Vec<(Vec<u8>, Token)>,
+}
+
+struct World {
+    mode: Mode,
+    rng: StdRng,
+    primary: Engine<ByPriority>,
+    replica: Engine<ByPriority>,
+    /// Every record, of which a crash loses some at the end.
+    journal: Vec<(Vec<u8>, Vec<u8>)>,
+    out: Effects,
+    clients: Vec<Client>,
+    auditor: Auditor,
+    /// Leases may outlast what their holders believe, or be under recovery.
+    has_failed: bool,
+    grants: usize,
+    deadlocks: usize,
+}
+
+fn with_names<T>(names: &[u8], work: impl FnOnce(&[&[u8]]) -> T) -> T {
+    work(&names.chunks(1).collect::<Vec<_>>())
+}
+
+fn replay(engine: &mut Engine<ByPriority>, now: Instant, records: &[(Vec<u8>, Vec<u8>)]) {
+    for (name, bytes) in records {
+        engine.apply(now, key(name), &record::read(bytes, clocks(now)).unwrap());
+    }
+}
+
+impl World {
+    fn new(seed: u64, mode: Mode) -> Self {
+        let mut primary = engine(ByPriority);
+        primary.tick(clocks(START));
+        Self {
+            mode,
+            rng: StdRng::seed_from_u64(seed),
+            primary,
+            replica: engine(ByPriority),
+            journal: Vec::new(),
+            out: Effects::at(START),
+            clients: vec![Client::default(); OWNERS],
+            auditor: Auditor::default(),
+            has_failed: false,
+            grants: 0,
+            deadlocks: 0,
+        }
+    }
+
+    fn step(&mut self) {
+        let owner = self.rng.random_range(0..OWNERS);
+        match self.rng.random_range(0..1000) {
+            0..400 => self.acquire(owner),
+            400..780 => self.use_grant(owner),
+            780..810 => self.cancel(owner),
+            810..840 => self.hang_up(owner),
+            roll @ 840..996 => self.pass(Millis(1 + roll % 60)),
+            _ if self.mode == Mode::Calm => {}
+            996..998 => self.fail_over(),
+            _ => self.crash(),
+        }
+        self.settle();
+    }
+
+    fn acquire(&mut self, owner: usize) {
+        let (rng, client, now) = (&mut self.rng, &mut self.clients[owner], self.out.now);
+        let (ask, patience) = client.asking.clone().unwrap_or_else(|| {
+            let count = *[1, 1, 1, 2, 3].choose(rng).unwrap();
+            let mut names = (0..NAMES).choose_multiple(rng, count);
+            names.sort_unstable();
+            let limit = *[1, 1, 2, 3, u32::MAX as usize].choose(rng).unwrap();
+            let patience = match rng.random_range(0..6) {
+                0 => Patience::Try,
+                1 if self.mode != Mode::Calm => Patience::Queue(Millis(200)),
+                _ => Patience::Wait(Millis::MAX),
+            };
+            (
+                Ask {
+                    names,
+                    limit,
+                    priority: rng.random_range(0..2),
+                },
+                patience,
+            )
+        });
+        let (ttl, limit) = (
+            Some(Millis(rng.random_range(1..600))),
+            Limit(ask.limit as u32),
+        );
+        let acquired = with_names(&ask.names, |names| {
+            let (db, owner, priority) = (Db(0), Owner(&[owner as u8]), ask.priority);
+            self.primary.acquire(
+                now,
+                &Request {
+                    db,
+                    names,
+                    owner,
+                    ttl,
+                    patience,
+                    limit,
+                    priority,
+                },
+                &mut self.out,
+            )
+        });
+        client.asking = Some((ask.clone(), patience));
+        match acquired {
+            Ok(Acquired::Waiting(id)) => {
+                if client.blocked.replace(id).is_none() {
+                    self.primary.attach(id, Caller(owner));
+                }
+                self.auditor.waits(owner, &ask);
+            }
+            Ok(Acquired::NotGranted) if patience != Patience::Try => {}
+            Ok(Acquired::NotGranted) => self.told(owner, Ok(None)),
+            Ok(Acquired::Granted(grant)) => self.out.answers.push((Caller(owner), Ok(Some(grant)))),
+            Err(why) => self.told(owner, Err(why)),
+        }
+    }
+
+    fn told(&mut self, owner: usize, answer: Result<Option<Grant>, Refusal>) {
+        let (client, now) = (&mut self.clients[owner], self.out.now);
+        let (ask, patience) = client.asking.take().expect("one answer for each request");
+        client.blocked = None;
+        match answer {
+            Ok(Some(grant)) if grant.is_new => {
+                let lease = (grant.token.0, (grant.at + grant.ttl).0);
+                self.auditor.granted(
+                    now.0,
+                    owner,
+                    &ask,
+                    lease,
+                    matches!(patience, Patience::Queue(_)),
+                );
+                client.grants.insert(0, (ask.names, grant.token));
+                client.grants.truncate(3);
+                self.grants += 1;
+            }
+            Ok(Some(resent)) => {
+                assert!(self.has_failed || self.auditor.holds(now.0, resent.token.0))
+            }
+            Err(Refusal::Deadlock(cycle)) if self.mode == Mode::Calm => {
+                self.auditor.waits(owner, &ask);
+                assert!(
+                    self.auditor.deadlocked(now.0).contains(&owner),
+                    "false alarm: {cycle}"
+                );
+                self.deadlocks += 1;
+            }
+            _ => {}
+        }
+        self.auditor.gives_up(owner);
+    }
+
+    fn use_grant(&mut self, index: usize) {
+        let Some((names, token)) = self.clients[index].grants.choose(&mut self.rng).cloned() else {
+            return;
+        };
+        let (now, holder) = (self.out.now, (Owner(&[index as u8]), token));
+        let believes = self.auditor.holds(now.0, token.0);
+        let (primary, out) = (&mut self.primary, &mut self.out);
+        let is_held = with_names(&names, |names| match self.rng.random_range(0..4) {
+            0 => primary.check(now, key(names[0]), token).is_ok(),
+            1 if believes || !self.has_failed => {
+                let renewed = primary.renew(now, (Db(0), names), holder, None, out);
+                renewed
+                    .map(|left| self.auditor.renewed(now.0, token.0, (now + left).0))
+                    .is_ok()
+            }
+            _ => {
+                self.auditor.released(token.0);
+                primary.release(now, (Db(0), names), holder, out) == Ok(true)
+            }
+        });
+        assert!(
+            self.has_failed || is_held == believes,
+            "{token:?}: held {is_held}, believed {believes}"
+        );
+    }
+
+    fn cancel(&mut self, owner: usize) {
+        if let Some((ask, _)) = self.clients[owner].asking.clone() {
+            self.primary.cancel(
+                self.out.now,
+                key(&ask.names[..1]),
+                Owner(&[owner as u8]),
+                &mut self.out,
+            );
+            if self.clients[owner].blocked.is_none() {
+                self.told(owner, Ok(None));
+            }
+        }
+    }
+
+    /// The client comes back at once, or a little later.
+    fn hang_up(&mut self, owner: usize) {
+        if let Some(id) = self.clients[owner].blocked.take() {
+            self.primary.hang_up(self.out.now, id, Caller(owner));
+            self.auditor.hangs_up(owner);
+            self.settle();
+            self.use_grant((owner + 1) % OWNERS);
+            self.settle();
+            self.acquire(owner);
+        }
+    }
+
+    fn pass(&mut self, time: Millis) {
+        self.out.now = self.out.now + time;
+        self.out.sweep(&mut self.primary);
+        self.primary.tick(clocks(self.out.now));
+    }
+
+    fn fail_over(&mut self) {
+        if self.primary.recovery().holdbacks().is_empty() {
+            self.replica.take_over(self.out.now);
+            let promoted = std::mem::replace(&mut self.replica, engine(ByPriority));
+            self.replace_primary(promoted);
+        }
+    }
+
+    fn crash(&mut self) {
+        let now = self.out.now;
+        let evidence = Evidence::read(
+            self.primary.ledger().bytes(),
+            BOOT,
+            clocks(now),
+            Millis::MAX,
+        );
+        let mut restarted = engine(ByPriority);
+        let kept = self
+            .journal
+            .len()
+            .saturating_sub(self.rng.random_range(0..20));
+        replay(&mut restarted, now, &self.journal[..kept]);
+        restarted.resume_tokens(now, &evidence);
+        if self.mode != Mode::WithoutRecovery {
+            restarted.recover(now, &evidence, now.0, None);
+        }
+        self.has_failed = true;
+        self.replace_primary(restarted);
+    }
+
+    /// Every connection drops, and the new primary saves a snapshot and gives it to a new replica.
+    fn replace_primary(&mut self, primary: Engine<ByPriority>) {
+        let now = self.out.now;
+        self.primary = primary;
+        self.primary.tick(clocks(now));
+        let copy = |name: u8| {
+            let mut writer = record::Writer::default();
+            writer.copy(clocks(now), self.primary.holds(key(&[name])));
+            (vec![name], writer.bytes().to_vec())
+        };
+        self.journal = (0..NAMES).map(copy).collect();
+        self.replica = engine(ByPriority);
+        self.replica
+            .observe_token(now, self.primary.token_reading(now));
+        replay(&mut self.replica, now, &self.journal);
+        for (owner, client) in self.clients.iter_mut().enumerate() {
+            (client.asking, client.blocked) = (None, None);
+            self.auditor.gives_up(owner);
+        }
+    }
+
+    /// Runs the timer, delivers answers, replicates, and audits the result.
+    fn settle(&mut self) {
+        let now = self.out.now;
+        self.out.run_due(&mut self.primary);
+        for (caller, answer) in std::mem::take(&mut self.out.answers) {
+            self.told(caller.0, answer);
+        }
+        replay(&mut self.replica, now, &self.out.records);
+        self.journal.append(&mut self.out.records);
+        if !self.has_failed {
+            for name in 0..NAMES {
+                assert!(
+                    self.primary
+                        .holds(key(&[name]))
+                        .eq(self.replica.holds(key(&[name]))),
+                    "the replica differs"
+                );
+            }
+        }
+        if self.mode == Mode::Calm {
+            assert_eq!(self.auditor.missed_wake_up(now.0), None, "missed wake-up");
+            assert_eq!(self.auditor.deadlocked(now.0), [], "missed deadlock");
+        }
+    }
+
+    fn run(seed: u64, mode: Mode) -> Self {
+        println!("seed {seed}");
+        let mut world = Self::new(seed, mode);
+        (0..2500).for_each(|_| world.step());
+        // Every waiter is served in the end, and nothing is left behind.
+        for _ in 0..100 {
+            world.pass(Millis(300));
+            world.settle();
+        }
+        assert!(
+            world.clients.iter().all(|client| client.blocked.is_none()),
+            "a waiter starved"
+        );
+        assert_eq!(
+            (world.primary.lock_count(), world.primary.waiter_count()),
+            (0, 0)
+        );
+        world
+    }
+}
+
+#[test]
+fn locks_are_exclusive_fenced_fair_and_free_of_deadlock() {
+    let worlds = (0..200).map(|seed| World::run(seed, Mode::Calm));
+    let (grants, deadlocks) = worlds.fold((0, 0), |sum, world| {
+        (sum.0 + world.grants, sum.1 + world.deadlocks)
+    });
+    assert!(
+        grants > 20_000 && deadlocks > 1000,
+        "too tame: {grants} grants, {deadlocks} deadlocks"
+    );
+}
+
+#[test]
+fn the_promises_survive_failovers_and_crashes() {
+    let grants: usize = (0..200)
+        .map(|seed| World::run(seed, Mode::Stormy).grants)
+        .sum();
+    assert!(grants > 20_000, "too tame: {grants} grants");
+}
+
+#[test]
+#[should_panic(expected = "conflicts with")]
+fn the_auditor_catches_a_server_without_recovery() {
+    (0..200).for_each(|seed| drop(World::run(seed, Mode::WithoutRecovery)));
+}

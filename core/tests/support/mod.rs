@@ -1,0 +1,91 @@
+//! An engine with a recording of its effects.
+
+#![allow(dead_code, reason = "each test binary uses a part")]
+
+use fencepost_core::policy::Policy;
+use fencepost_core::record::Writer;
+use fencepost_core::recovery::Ledger;
+use fencepost_core::{
+    Admission, Answer, Bytes, Caller, Change, Clocks, Db, Engine, Grant, Instant, Key, Outside,
+    Refusal,
+};
+
+pub const START: Instant = Instant(1_800_000_000_000_000);
+pub const BOOT: &[u8] = b"boot";
+
+pub fn engine<P: Policy>(policy: P) -> Engine<P> {
+    Engine::new(
+        policy,
+        Ledger::new(Box::new(vec![0; Ledger::BYTES]), BOOT),
+        |_| 0,
+    )
+}
+
+pub fn clocks(now: Instant) -> Clocks {
+    Clocks {
+        now,
+        wall_us: now.0,
+    }
+}
+
+pub fn key(name: &[u8]) -> Key<'_> {
+    Key { db: Db(0), name }
+}
+
+#[derive(Default)]
+pub struct Effects {
+    pub now: Instant,
+    pub answers: Vec<(Caller, Result<Option<Grant>, Refusal>)>,
+    pub records: Vec<(Vec<u8>, Vec<u8>)>,
+}
+
+impl Effects {
+    pub fn at(now: Instant) -> Self {
+        Self {
+            now,
+            ..Self::default()
+        }
+    }
+
+    /// Does what the server's timer would.
+    pub fn run_due<P: Policy>(&mut self, engine: &mut Engine<P>) {
+        let now = self.now;
+        while engine.next_due() <= now {
+            while engine.time_out_one(now, self) {}
+            while let Some(woken) = engine.pop_woken(now) {
+                engine.settle(now, woken.as_key(), self);
+            }
+        }
+    }
+
+    pub fn sweep<P: Policy>(&mut self, engine: &mut Engine<P>) {
+        while let Some(overdue) = engine.sweep(self.now) {
+            for key in overdue {
+                engine.settle(self.now, key.as_key(), self);
+            }
+        }
+    }
+}
+
+impl Outside for Effects {
+    fn admit(&mut self, _: Db, _: &[Bytes]) -> Admission {
+        Admission::Now
+    }
+
+    fn changed(&mut self, key: Key<'_>, change: Change<'_>) {
+        let mut writer = Writer::default();
+        writer.change(clocks(self.now), change);
+        self.records.push((key.name.into(), writer.bytes().into()));
+    }
+
+    fn answer(&mut self, caller: Caller, answer: Answer<'_>) {
+        self.answers.push((
+            caller,
+            match answer {
+                Answer::Granted { grant, .. } => Ok(Some(grant)),
+                Answer::NotGranted => Ok(None),
+                Answer::Refused(why) => Err(why),
+            },
+        ));
+    }
+}
