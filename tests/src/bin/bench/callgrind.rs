@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use fencepost_tests::{Client, Server, eventually, module_path, target_dir};
 
-use crate::pipeline::Pipeline;
+use crate::pipeline::{DEPTH, Pipeline, Shape};
 use crate::recipes;
 use crate::rig::{Daemon, Rig, load_example, rules_command};
 
@@ -98,6 +98,11 @@ fn profile_of(rig: Rig, work: Work) -> Result<(usize, String)> {
         Work::Shared => recipes::fencepost("SHARED"),
         _ => recipes::fencepost(""),
     })?;
+    // One connection, so that every run splits the work into the same turns of the event loop.
+    pipeline.shape(Shape {
+        connections: 1,
+        depth: DEPTH,
+    })?;
     if work == Work::Shared {
         pipeline.names = 1;
         (0..100).try_for_each(|_| pipeline.acquire(100).map(drop))?;
@@ -111,9 +116,7 @@ fn profile_of(rig: Rig, work: Work) -> Result<(usize, String)> {
         } else {
             goal
         };
-        (0..goal.div_ceil(pipeline.depth))
-            .map(|_| pipeline.pairs())
-            .sum()
+        (0..goal.div_ceil(DEPTH)).map(|_| pipeline.pairs()).sum()
     };
     run(PAIRS / 10)?;
     admin.ok("ECHO start");

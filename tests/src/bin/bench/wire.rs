@@ -2,6 +2,7 @@
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use fencepost_tests::{PATIENCE, Server};
@@ -199,8 +200,12 @@ impl Connection {
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        self.stream.write_all(&self.output)?;
-        self.output.clear();
+        while !self.output.is_empty() {
+            match self.stream.write(&self.output) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                other => drop(self.output.drain(..other.context("send a command")?)),
+            }
+        }
         Ok(())
     }
 
@@ -230,12 +235,16 @@ impl Connection {
         Ok(answer)
     }
 
-    /// Waits for the next reply.
+    /// Waits for the next reply. On a non-blocking socket it spins.
     pub fn answer(&mut self) -> Result<Answer> {
+        let mut silent_since = None;
         loop {
-            match self.received()? {
-                Some(answer) => return Ok(answer),
-                None => ensure!(self.receive()?, "no reply within {PATIENCE:?}"),
+            if let Some(answer) = self.received()? {
+                return Ok(answer);
+            }
+            if !self.receive()? {
+                let silence = silent_since.get_or_insert_with(Instant::now).elapsed();
+                ensure!(silence < PATIENCE, "no reply within {PATIENCE:?}");
             }
         }
     }

@@ -12,7 +12,7 @@ use fencepost_tests::{Port, Server, eventually, repo_root, target_dir};
 use tempfile::TempDir;
 
 use crate::figure::Figure;
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, Shape};
 use crate::rig::{Daemon, Rig, median, take_turns};
 
 pub fn run(rig: Rig) -> Result<Vec<Figure>> {
@@ -131,7 +131,7 @@ fn start_zookeeper(dir: &TempDir, port: &Port) -> Result<Daemon> {
 
 fn rust(rig: Rig) -> Result<Vec<Figure>> {
     let mut raw = Pipeline::fencepost(rig.fencepost("")?)?;
-    raw.depth = 1;
+    raw.shape(Shape::LONE)?;
     let server = rig.fencepost("")?;
     let client = Client::connect(&server.url())?;
     let mut cycles: [&mut dyn FnMut() -> Result<()>; 3] = [

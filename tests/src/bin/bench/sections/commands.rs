@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::figure::Figure;
-use crate::pipeline::{DEPTH, Pipeline, cpu_per_pair};
+use crate::pipeline::{DEPTH, Pipeline, Shape, cpu_per_pair};
 use crate::recipes::{self, ACQUIRE, Recipe};
 use crate::rig::{Rig, median, take_turns};
 use crate::wire::{Command, Expect};
@@ -42,9 +42,9 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
     ]
     .map(|(what, line, expect)| (what, Command::new(line, expect)));
     let mut pipeline = Pipeline::fencepost(rig.fencepost("")?)?;
-    let mut claims = pipeline.acquire(DEPTH)?;
+    let claims = pipeline.acquire(DEPTH)?.to_vec();
     let costs = take_turns(&mut commands, 5, |(_, command)| {
-        pipeline.cpu_per(|pipeline| pipeline.send(command, &mut claims).map(|()| DEPTH))
+        pipeline.cpu_per_command(command, &claims)
     })?;
     let named = commands.iter().zip(costs);
     let mut figures: Vec<_> = named
@@ -54,7 +54,10 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
     let (name, owner) = (format!("$name{}", "n".repeat(1009)), "o".repeat(256));
     let mut pair = |what: &str, recipe: Recipe, depth: usize| {
         let mut pipeline = [Pipeline::new(rig.fencepost("")?, |_| recipe)?];
-        pipeline[0].depth = depth;
+        pipeline[0].shape(Shape {
+            depth,
+            ..Shape::DEEP
+        })?;
         figures.push(Figure::time(what, cpu_per_pair(&mut pipeline, 5)?[0]));
         anyhow::Ok(())
     };

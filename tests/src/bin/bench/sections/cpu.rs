@@ -4,18 +4,20 @@ use anyhow::Result;
 use fencepost_tests::Flavor;
 
 use crate::figure::Figure;
-use crate::pipeline::{DEPTH, Pipeline, cpu_per_pair};
+use crate::pipeline::{Pipeline, Shape, cpu_per_pair};
 use crate::recipes::{self, set_nx_label};
 use crate::rig::Rig;
 
 /// Fencepost against the fenced Lua lock, and against `SET NX PX`.
-fn compare(rig: Rig, what: &str, args: &str, depth: usize, rounds: usize) -> Result<[Figure; 2]> {
+fn compare(rig: Rig, what: &str, args: &str, shape: Shape, rounds: usize) -> Result<[Figure; 2]> {
     let mut contenders = [
         Pipeline::fencepost(rig.fencepost(args)?)?,
         Pipeline::new(rig.plain(args), recipes::lua)?,
         Pipeline::new(rig.plain(args), recipes::set_nx)?,
     ];
-    contenders.iter_mut().for_each(|each| each.depth = depth);
+    for each in &mut contenders {
+        each.shape(shape)?;
+    }
     let [ours, lua, set_nx] = cpu_per_pair(&mut contenders, rounds)?;
     Ok([
         Figure::time(what, ours).against("Fenced Lua", lua),
@@ -24,9 +26,15 @@ fn compare(rig: Rig, what: &str, args: &str, depth: usize, rounds: usize) -> Res
 }
 
 pub fn run(rig: Rig) -> Result<Vec<Figure>> {
-    let [lua, set_nx] = compare(rig, "Pipeline 64", "", DEPTH, 41)?;
-    let [alone_lua, alone_set_nx] = compare(rig, "No pipeline", "", 1, 21)?;
-    let [aof_lua, aof_set_nx] = compare(rig, "Pipeline 64, AOF on", "--appendonly yes", DEPTH, 21)?;
+    let [lua, set_nx] = compare(rig, "Pipeline 64", "", Shape::DEEP, 41)?;
+    let [alone_lua, alone_set_nx] = compare(rig, "No pipeline", "", Shape::WIDE, 21)?;
+    let [aof_lua, aof_set_nx] = compare(
+        rig,
+        "Pipeline 64, AOF on",
+        "--appendonly yes",
+        Shape::DEEP,
+        21,
+    )?;
     Ok(vec![
         lua.target(3.0).bar("CPU, pipeline 64, against fenced Lua"),
         set_nx
@@ -45,12 +53,12 @@ pub fn other_servers(rig: Rig) -> Result<Vec<Figure>> {
         .into_iter()
         .filter(|&flavor| flavor != rig.flavor)
     {
-        for (how, depth) in [("pipeline 64", DEPTH), ("no pipeline", 1)] {
+        for (how, shape) in [("pipeline 64", Shape::DEEP), ("no pipeline", Shape::WIDE)] {
             figures.extend(compare(
                 Rig { flavor },
                 &format!("{flavor}, {how}"),
                 "",
-                depth,
+                shape,
                 15,
             )?);
         }

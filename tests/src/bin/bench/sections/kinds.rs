@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::figure::{Figure, grouped};
-use crate::pipeline::{DEPTH, Pipeline, cpu_per_pair};
+use crate::pipeline::{Pipeline, Shape, cpu_per_pair};
 use crate::recipes;
 use crate::rig::Rig;
 
@@ -18,8 +18,8 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         ];
         figures.push(compare(format!("Set of {size} names"), contenders)?);
     }
-    // Few holders are spread over a batch's worth of names, so that a batch adds only one to each.
-    for (holders, names) in [(10, DEPTH), (10_000, 1)] {
+    // Few holders are spread over many names, so that the requests in flight add only one to each.
+    for (holders, names) in [(10, Shape::DEEP.in_flight()), (10_000, 1)] {
         let shared = [
             Pipeline::new(rig.fencepost("")?, |_| recipes::fencepost("SHARED"))?,
             Pipeline::new(rig.plain(""), recipes::lua_shared)?,

@@ -60,7 +60,7 @@ fn usage(mut pipeline: Pipeline) -> Result<Usage> {
     let count = claims.len() as f64;
     let resident = (pipeline.admin.info_int("used_memory_rss") - empty_resident) as f64 / count;
     claims
-        .chunks_mut(DEPTH)
+        .chunks(DEPTH)
         .try_for_each(|batch| pipeline.release(batch))?;
     // Tables shrink from the server's cron.
     thread::sleep(Duration::from_secs(1));

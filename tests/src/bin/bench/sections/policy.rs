@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use fencepost_tests::Reply;
 
 use crate::figure::{Figure, grouped};
-use crate::pipeline::Pipeline;
+use crate::pipeline::{Pipeline, Shape};
 use crate::rig::{Rig, median, rules_command, take_turns};
 
 const LOADS: usize = 5;
@@ -23,8 +23,7 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         with_rules(1000)?,
         Pipeline::fencepost(rig.fencepost("")?)?,
     ];
-    let [none, few, many, example] =
-        take_turns(&mut contenders, 41, |each| each.cpu_per(Pipeline::pairs))?;
+    let [none, few, many, example] = take_turns(&mut contenders, 41, |each| each.cpu_per_pair())?;
     // Differences within a round, since the machine drifts by more than a policy costs.
     let added = |with: Vec<f64>| median(with.iter().zip(&none).map(|(with, none)| with - none));
     let mut figures = vec![
@@ -72,7 +71,7 @@ struct Loaded {
 fn load(rig: Rig, count: u64) -> Result<Loaded> {
     let mut traffic = Pipeline::fencepost(rig.without_policy(""))?;
     let (mut loader, command) = (traffic.server.client(), rules_command(count)?);
-    traffic.depth = 1;
+    traffic.shape(Shape::LONE)?;
     traffic.pairs()?;
 
     let start = Instant::now();
