@@ -46,6 +46,7 @@ fn check_and_test_need_no_server() {
     assert_offline(&format!("check {RULES}"), 0, "on_queue on_nest");
     assert_offline("check rules.wasm --config examples/short.wat", 1, "line 1");
     assert_offline("check examples/rules.json", 1, "not WebAssembly");
+    assert_offline("check rules.wasm --config /dev/null", 1, "is empty");
     assert_offline("check nowhere", 1, "cannot read nowhere");
     assert_offline("test priority.wasm QUEUE a me PRIORITY -1", 0, "060000");
 

@@ -72,12 +72,7 @@ fn engine() -> wasmtime::Result<&'static Engine> {
 }
 
 fn compile(bytes: &[u8]) -> Result<Module> {
-    ensure!(
-        bytes.len() <= limits::MAX_MODULE_BYTES,
-        "the module has {} bytes, and the limit is {}",
-        bytes.len(),
-        limits::MAX_MODULE_BYTES
-    );
+    limits::check_sizes(bytes, &[])?;
     let binary = wat::parse_bytes(crate::text::without_bom(bytes)).map_err(|error| {
         // The message goes on to draw the offending line.
         let lines = error.to_string();

@@ -131,12 +131,7 @@ impl Guest {
     /// Hands over the config in new pages, so that a guest needs no allocator. Returns the hooks
     /// that it switches off.
     fn configure(&mut self, config: &[u8]) -> Result<Hooks> {
-        ensure!(
-            config.len() <= limits::MAX_CONFIG_BYTES,
-            "the config has {} bytes, and the limit is {}",
-            config.len(),
-            limits::MAX_CONFIG_BYTES
-        );
+        limits::check_sizes(&[], config)?;
         let config = text::without_bom(config);
         str::from_utf8(config).context("the config must be saved as UTF-8")?;
         let address = self.memory.data_size(&self.store);

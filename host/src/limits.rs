@@ -1,5 +1,7 @@
 //! Every bound on a policy, with its reason.
 
+use crate::LoadError;
+
 /// Three modules travel in every snapshot, and are compiled at every start.
 pub const MAX_MODULE_BYTES: usize = 1 << 20;
 /// Room for several thousand stock rules.
@@ -45,3 +47,17 @@ pub const END_PAUSE_MICROS: u64 = 100_000;
 
 /// Differences that a shadow keeps as examples.
 pub const SHADOW_SAMPLES: usize = 16;
+
+/// Cheap, so that a server can refuse an oversized policy before it copies it.
+pub fn check_sizes(module: &[u8], config: &[u8]) -> Result<(), LoadError> {
+    for (what, len, limit) in [
+        ("module", module.len(), MAX_MODULE_BYTES),
+        ("config", config.len(), MAX_CONFIG_BYTES),
+    ] {
+        if len > limit {
+            let why = format!("the {what} has {len} bytes, and the limit is {limit}");
+            return Err(LoadError::new(why));
+        }
+    }
+    Ok(())
+}

@@ -6,7 +6,7 @@ use fencepost_core::policy::{Ending, Facts, NoPolicy, Objection, Offer, Policy};
 
 use crate::guest::Guest;
 use crate::shadow::Shadow;
-use crate::{Code, Comparison, Decision, LoadError, Loaded, Sources};
+use crate::{Code, Comparison, Decision, LoadError, Loaded, Source, Sources};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Slot {
@@ -27,10 +27,10 @@ impl Slot {
     }
 }
 
-/// A swap needed a policy that is not there.
+/// A slot is empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("there is no {} policy", .0.as_str())]
-pub struct SwapError(pub Slot);
+pub struct NoSuchPolicy(pub Slot);
 
 /// What a swap put out of use. Dropping it unmaps code and memory, so do that on a worker.
 #[derive(Default)]
@@ -55,21 +55,30 @@ pub struct Lineup {
     active: Option<Loaded>,
     shadow: Option<Loaded>,
     previous: Option<Loaded>,
+    failures: Vec<(Slot, LoadError)>,
 }
 
 impl Lineup {
-    /// Slow. Each module is compiled once at most, and not at all if it is among `known`.
-    pub fn load(sources: Sources, mut known: Vec<Code>) -> Result<Self, LoadError> {
-        let mut load = |source| {
-            let loaded = Loaded::compile_reusing(source, &known)?;
-            known.push(loaded.code());
-            Ok(loaded)
+    /// Slow. Each module is compiled once at most, and not at all if it is among `known`. A policy
+    /// that fails to load leaves its own slot empty, and no other.
+    pub fn load(sources: Sources, mut known: Vec<Code>) -> Self {
+        let mut failures = Vec::new();
+        let mut load = |slot, source: Option<Source>| {
+            Loaded::compile_reusing(source?, &known)
+                .inspect(|loaded| known.push(loaded.code()))
+                .map_err(|error| failures.push((slot, error)))
+                .ok()
         };
-        Ok(Self {
-            active: sources.active.map(&mut load).transpose()?,
-            shadow: sources.shadow.map(&mut load).transpose()?,
-            previous: sources.previous.map(&mut load).transpose()?,
-        })
+        Self {
+            active: load(Slot::Active, sources.active),
+            shadow: load(Slot::Shadow, sources.shadow),
+            previous: load(Slot::Previous, sources.previous),
+            failures,
+        }
+    }
+
+    pub fn failures(&self) -> &[(Slot, LoadError)] {
+        &self.failures
     }
 }
 
@@ -90,6 +99,10 @@ impl Policies {
             Slot::Shadow => self.shadow.as_ref().map(|shadow| &shadow.policy),
             Slot::Previous => self.previous.as_ref(),
         }
+    }
+
+    pub fn require(&self, slot: Slot) -> Result<&Loaded, NoSuchPolicy> {
+        self.get(slot).ok_or(NoSuchPolicy(slot))
     }
 
     /// How the shadow, if there is one, compares with the active policy.
@@ -126,16 +139,16 @@ impl Policies {
     }
 
     /// Makes the shadow active, and the active one previous.
-    pub fn promote(&mut self) -> Result<Retired, SwapError> {
-        let shadow = self.shadow.take().ok_or(SwapError(Slot::Shadow))?;
+    pub fn promote(&mut self) -> Result<Retired, NoSuchPolicy> {
+        let shadow = self.shadow.take().ok_or(NoSuchPolicy(Slot::Shadow))?;
         let mut retired = self.install(shadow.policy.fresh());
         retired.policies.push(shadow.policy);
         Ok(retired)
     }
 
     /// Exchanges the active and the previous policy.
-    pub fn rollback(&mut self) -> Result<Retired, SwapError> {
-        let previous = self.previous.take().ok_or(SwapError(Slot::Previous))?;
+    pub fn rollback(&mut self) -> Result<Retired, NoSuchPolicy> {
+        let previous = self.previous.take().ok_or(NoSuchPolicy(Slot::Previous))?;
         Ok(self.install(previous))
     }
 

@@ -22,7 +22,8 @@ pub fn command(subcommand: &str, shadow: bool) -> Cmd {
 
 pub fn load(module: &[u8], config: &[u8], on_fault: &str, shadow: bool) -> Cmd {
     let mut load = command("LOAD", shadow);
-    load.arg(("CONFIG", config, "ONFAULT", on_fault, module));
+    load.arg((!config.is_empty()).then_some(("CONFIG", config)));
+    load.arg(("ONFAULT", on_fault, module));
     load
 }
 

@@ -6,7 +6,7 @@ mod offline;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use fencepost_host::{Loaded, OnFault, Source};
 
 use crate::connect::Target;
@@ -54,6 +54,8 @@ pub struct Files {
 impl Files {
     fn load(&self) -> Result<Loaded> {
         let config = self.config.as_deref().map(read).transpose()?;
+        // A failed export leaves an empty file, which must not pass for "no rules".
+        ensure!(config.as_deref() != Some(&[]), "the config file is empty");
         Ok(Loaded::compile(Source {
             module: read(&self.module)?.into(),
             config: config.unwrap_or_default().into(),

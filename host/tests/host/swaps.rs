@@ -1,7 +1,7 @@
 //! The three slots, the shadow's comparison, and the stored form.
 
 use fencepost_core::policy::Policy;
-use fencepost_host::{Lineup, Policies, Slot, Sources, SwapError};
+use fencepost_host::{Lineup, NoSuchPolicy, Policies, Slot, Sources};
 use rand::prelude::*;
 
 use crate::*;
@@ -26,8 +26,11 @@ fn slots(policies: &Policies) -> [u32; 3] {
 #[test]
 fn swaps_move_policies_between_slots() {
     let mut policies = Policies::default();
-    assert_eq!(policies.rollback().err(), Some(SwapError(Slot::Previous)));
-    assert_eq!(policies.promote().err(), Some(SwapError(Slot::Shadow)));
+    assert_eq!(
+        policies.rollback().err(),
+        Some(NoSuchPolicy(Slot::Previous))
+    );
+    assert_eq!(policies.promote().err(), Some(NoSuchPolicy(Slot::Shadow)));
 
     type Swap = fn(&mut Policies);
     let steps: [(Swap, [u32; 3], u64); 9] = [
@@ -98,7 +101,7 @@ fn the_stored_form_brings_back_every_slot() {
     drop(policies.install_shadow(granting(3)));
     let sources = Sources::decode(&policies.sources().encode()).unwrap();
     let mut copy = Policies::default();
-    drop(copy.replace(Lineup::load(sources, Vec::new()).unwrap()));
+    drop(copy.replace(Lineup::load(sources, Vec::new())));
     assert_eq!(slots(&copy), [2, 3, 1]);
     assert_eq!(copy.sources(), policies.sources());
 }
@@ -119,9 +122,10 @@ fn a_damaged_stored_form_is_an_error_or_a_checked_policy() {
     for _ in 0..300 {
         let mut bytes = bytes.clone();
         *bytes.choose_mut(&mut rng).unwrap() = rng.random();
-        match Sources::decode(&bytes).and_then(|it| Lineup::load(it, Vec::new())) {
-            Err(_) => refused += 1,
-            Ok(lineup) => {
+        let lineup = Sources::decode(&bytes).map(|it| Lineup::load(it, Vec::new()));
+        match lineup.ok().filter(|it| it.failures().is_empty()) {
+            None => refused += 1,
+            Some(lineup) => {
                 let mut policies = Policies::default();
                 drop(policies.replace(lineup));
                 let offer = policies.on_acquire(&facts("ACQUIRE report:1 o"));
@@ -136,4 +140,18 @@ fn a_damaged_stored_form_is_an_error_or_a_checked_policy() {
 fn the_id_tells_module_from_config() {
     assert_eq!(source("ab", "c").id(), source("ab", "c").id());
     assert_ne!(source("ab", "c").id(), source("a", "bc").id());
+}
+
+#[test]
+fn a_stored_policy_that_does_not_load_empties_only_its_slot() {
+    let sources = Sources {
+        active: Some(granting(1).source().clone()),
+        shadow: None,
+        previous: Some(source("(module)", "")),
+    };
+    let lineup = Lineup::load(sources, Vec::new());
+    assert!(matches!(lineup.failures(), [(Slot::Previous, _)]));
+    let mut policies = Policies::default();
+    drop(policies.replace(lineup));
+    assert_eq!(slots(&policies), [1, 0, 0]);
 }

@@ -1,178 +1,120 @@
-//! Loading policies off the main thread, and keeping replicas and files in step with them.
+//! `LOCK.POLICY`. `change.rs` swaps policies, `show.rs` reports on them, and `loader.rs` does the
+//! slow part off the main thread.
 
-use std::collections::VecDeque;
-use std::thread::JoinHandle;
+mod change;
+mod loader;
+mod show;
 
-use fencepost_core::Millis;
-use fencepost_host::{Lineup, LoadError, Loaded, OnFault, Retired, Slot, Source, Sources};
+use std::ffi::CStr;
 
-use crate::commands::{Call, Error, Outcome, command, handler};
-use crate::ffi::{self, Arg, Blocked, Command, Ctx, Keys, Reply, Target};
-use crate::gate::may_replicate;
-use crate::node::Node;
+pub use self::loader::Loader;
+use crate::commands::{Error, command, handler};
+use crate::ffi::Arg::{self, After, OneOf, Optional, Repeated, Text, Word};
+use crate::ffi::{Command, Entry, Keys};
 
-/// How often to look whether a worker has finished.
-const POLL: Millis = Millis(1);
+const SHADOW: Arg = Optional(&Word(c"SHADOW"));
+const SLOT: Arg = Optional(&OneOf(
+    c"slot",
+    &[Word(c"ACTIVE"), Word(c"SHADOW"), Word(c"PREVIOUS")],
+));
 
-type Worker<T> = JoinHandle<Result<T, LoadError>>;
-
-#[derive(Default)]
-pub struct Loader {
-    /// From a file or a primary, and not yet in force. It is what gets saved meanwhile.
-    received: Option<Sources>,
-    receiving: Option<(Sources, Worker<Lineup>)>,
-    loads: VecDeque<(Blocked, Worker<Loaded>)>,
+const fn changes(
+    (name, args, arity): (&'static CStr, &'static [Arg], i32),
+    summary: &'static CStr,
+    handler: (Keys, Entry),
+) -> Command {
+    let (flags, categories) = ("write admin deny-script", "admin write slow dangerous");
+    Command {
+        args,
+        ..command(name, summary, arity, flags, categories, handler)
+    }
 }
 
-pub const SUBCOMMANDS: &[Command] = &[
+const fn shows(
+    (name, args, arity): (&'static CStr, &'static [Arg], i32),
+    summary: &'static CStr,
+    handler: (Keys, Entry),
+) -> Command {
+    let (flags, categories) = ("admin allow-stale", "admin slow dangerous");
     Command {
-        args: &[Arg::Text(c"module")],
-        ..command(
-            c"load",
-            c"Compiles a policy and makes it active.",
-            -3,
-            "write admin deny-script",
-            "admin write slow dangerous",
-            handler!(Keys::None, load),
-        )
-    },
-    command(
-        c"unload",
-        c"Returns to the built-in behaviour.",
-        2,
-        "write admin deny-script",
-        "admin write slow dangerous",
-        handler!(Keys::None, unload),
+        args,
+        ..command(name, summary, arity, flags, categories, handler)
+    }
+}
+
+const LOAD: &[Arg] = &[
+    Optional(&After(c"CONFIG", &Text(c"json"))),
+    SHADOW,
+    Optional(&After(
+        c"ONFAULT",
+        &OneOf(c"on-fault", &[Word(c"DENY"), Word(c"BUILTIN")]),
+    )),
+    Text(c"module"),
+];
+const TEST: &[Arg] = &[
+    SLOT,
+    Text(c"hook"),
+    Text(c"name"),
+    Text(c"owner"),
+    Optional(&Repeated(&Text(c"fact"))),
+];
+
+pub const SUBCOMMANDS: &[Command] = &[
+    changes(
+        (c"load", LOAD, -3),
+        c"Compiles a WebAssembly module, and makes it the active or the shadow policy.",
+        handler!(Keys::None, change::load),
+    ),
+    changes(
+        (c"config", &[SHADOW, Text(c"json")], -3),
+        c"Gives a loaded module a new config, with no recompile.",
+        handler!(Keys::None, change::config),
+    ),
+    changes(
+        (c"promote", &[], 2),
+        c"Makes the shadow policy active.",
+        handler!(Keys::None, change::promote),
+    ),
+    changes(
+        (c"rollback", &[], 2),
+        c"Exchanges the active and the previous policy.",
+        handler!(Keys::None, change::rollback),
+    ),
+    changes(
+        (c"unload", &[SHADOW], -2),
+        c"Returns to the built-in behaviour, or drops the shadow policy.",
+        handler!(Keys::None, change::unload),
+    ),
+    shows(
+        (c"info", &[], 2),
+        c"Shows each policy's id, hooks and counters, and where the shadow differs.",
+        handler!(Keys::None, show::info),
+    ),
+    shows(
+        (c"dump", &[SLOT], -2),
+        c"Gives a policy's module and config.",
+        handler!(Keys::None, show::dump),
+    ),
+    shows(
+        (c"test", TEST, -5),
+        c"Asks a fresh copy of a policy about a made-up request.",
+        handler!(Keys::None, show::test),
+    ),
+    shows(
+        (c"help", &[], 2),
+        c"Shows this list.",
+        handler!(Keys::None, show::help),
     ),
 ];
 
-fn load(node: &mut Node, call: Call<'_>) -> Outcome {
-    call.require_primary()?;
-    if !call.flags.may_block() {
-        return Err(Error::new("LOCK.POLICY LOAD cannot run inside MULTI"));
+impl From<fencepost_host::NoSuchPolicy> for Error {
+    fn from(error: fencepost_host::NoSuchPolicy) -> Self {
+        Self::new(error)
     }
-    let [_, module] = call.words else {
-        return Err(Error::new("syntax error"));
-    };
-    let source = Source {
-        module: (*module).into(),
-        config: [].into(),
-        on_fault: OnFault::Deny,
-    };
-    let known = node.engine.policy.codes();
-    let worker = std::thread::spawn(move || Loaded::compile_reusing(source, &known));
-    node.loader.loads.push_back((call.ctx.block(), worker));
-    node.chores.do_soon();
-    Ok(Reply::Later)
 }
 
-fn unload(node: &mut Node, call: Call<'_>) -> Outcome {
-    call.require_primary()?;
-    let retired = node.engine.policy.unload();
-    node.policies_changed(call.ctx, retired);
-    Ok(Reply::OK)
-}
-
-fn finish<T>(worker: Worker<T>) -> Result<T, String> {
-    worker
-        .join()
-        .map_err(|_| "the compiler failed".to_owned())?
-        .map_err(|error| error.to_string())
-}
-
-impl Node {
-    /// What to save. It does not touch wasmtime, so a forked child may call it.
-    pub fn policy_sources(&self) -> Sources {
-        self.loader
-            .received
-            .clone()
-            .unwrap_or_else(|| self.engine.policy.sources())
-    }
-
-    pub fn policy_id(&self) -> Option<&str> {
-        self.engine.policy.get(Slot::Active).map(Loaded::id)
-    }
-
-    /// What is wrong with the policies, for `LOCK.DOCTOR`.
-    pub fn policy_findings(&self) -> Vec<String> {
-        let faults = self
-            .engine
-            .policy
-            .get(Slot::Active)
-            .map_or(0, |active| active.stats().faults);
-        Vec::from_iter((faults > 0).then(|| format!("The policy has faulted {faults} times. See LOCK.LOG, then mend it or run LOCK.POLICY ROLLBACK.")))
-    }
-
-    /// From a file or a primary.
-    pub fn receive_policies(&mut self, sources: Sources) {
-        self.loader.received =
-            Some(sources).filter(|sources| *sources != self.engine.policy.sources());
-        self.chores.do_soon();
-    }
-
-    /// Waits until received policies are in force, as they must be before a primary's first grant.
-    pub fn finish_loading_policies(&mut self) {
-        while self.loader.received.is_some() {
-            self.advance_received(true);
-        }
-    }
-
-    fn advance_received(&mut self, waits: bool) {
-        let loader = &mut self.loader;
-        if let Some((sources, worker)) = loader
-            .receiving
-            .take_if(|(_, worker)| waits || worker.is_finished())
-        {
-            let lineup = finish(worker);
-            if loader
-                .received
-                .take_if(|wanted| *wanted == sources)
-                .is_some()
-            {
-                match lineup {
-                    Ok(lineup) => drop(self.engine.policy.replace(lineup)),
-                    Err(error) => ffi::warn(&format!("cannot load the stored policy: {error}")),
-                }
-            }
-        }
-        if let (Some(wanted), None) = (&loader.received, &loader.receiving) {
-            let (sources, known) = (wanted.clone(), self.engine.policy.codes());
-            loader.receiving = Some((
-                wanted.clone(),
-                std::thread::spawn(move || Lineup::load(sources, known)),
-            ));
-        }
-    }
-
-    /// Runs with the chores.
-    pub fn tend_policies(&mut self, ctx: Ctx<'_>) {
-        self.advance_received(false);
-        while !ctx.is_paused()
-            && let Some((client, worker)) = self
-                .loader
-                .loads
-                .pop_front_if(|(_, worker)| worker.is_finished())
-        {
-            client.answer(match finish(worker) {
-                Err(error) => Reply::Error(format!("ERR {error}")),
-                Ok(_) if !may_replicate(ctx) => {
-                    Reply::Error("READONLY this node is no longer a primary".into())
-                }
-                Ok(loaded) => {
-                    let id = Reply::bytes(loaded.id());
-                    let retired = self.engine.policy.install(loaded);
-                    self.policies_changed(ctx, retired);
-                    id
-                }
-            });
-        }
-        if self.loader.receiving.is_some() || !self.loader.loads.is_empty() {
-            self.chores.do_by(self.now() + POLL);
-        }
-    }
-
-    fn policies_changed(&mut self, ctx: Ctx<'_>, retired: Retired) {
-        self.replicate_state(ctx, Target::Both, "POLICY", &self.policy_sources().encode());
-        std::thread::spawn(move || drop(retired));
+impl From<fencepost_host::LoadError> for Error {
+    fn from(error: fencepost_host::LoadError) -> Self {
+        Self::new(error)
     }
 }

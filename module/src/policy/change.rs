@@ -1,0 +1,91 @@
+//! The subcommands that change which policy is in which slot.
+
+use fencepost_host::{NoSuchPolicy, OnFault, Policies, Retired, Slot, Source, check_sizes};
+
+use super::loader::{Change, Wanted};
+use crate::commands::words::{Words, once};
+use crate::commands::{Call, Error, Outcome};
+use crate::ffi::Reply;
+use crate::node::Node;
+
+pub fn load(node: &mut Node, call: Call<'_>) -> Outcome {
+    let mut words = Words(&call.words[1..]);
+    let module = *words.0.split_off_last().unwrap_or(&&[][..]);
+    let (mut config, mut shadow, mut on_fault) = (None, None, None);
+    while !words.0.is_empty() {
+        if words.keyword("CONFIG") {
+            let text = words.next("the module comes last, so the config")?;
+            once(&mut config, not_empty(text)?, "CONFIG")?;
+        } else if words.keyword("SHADOW") {
+            once(&mut shadow, (), "SHADOW")?;
+        } else if words.keyword("ONFAULT") {
+            let choice = [OnFault::Deny, OnFault::Builtin]
+                .into_iter()
+                .find(|choice| words.keyword(choice.as_str()))
+                .ok_or_else(|| Error::new("ONFAULT must be DENY or BUILTIN"))?;
+            once(&mut on_fault, choice, "ONFAULT")?;
+        } else {
+            words.end()?;
+        }
+    }
+    let config = config.unwrap_or_default();
+    check_sizes(module, config)?;
+    let wanted = Wanted::Policy(Source {
+        module: module.into(),
+        config: config.into(),
+        on_fault: on_fault.unwrap_or_default(),
+    });
+    let is_shadow = shadow.is_some();
+    node.queue_policy_change(call, Change { wanted, is_shadow })
+}
+
+pub fn config(node: &mut Node, call: Call<'_>) -> Outcome {
+    let mut words = Words(&call.words[1..]);
+    let is_shadow = words.keyword("SHADOW");
+    let config = not_empty(words.next("the config")?)?;
+    words.end()?;
+    check_sizes(&[], config)?;
+    let wanted = Wanted::Config(config.into());
+    node.queue_policy_change(call, Change { wanted, is_shadow })
+}
+
+/// `"$(cat missing.json)"` must not pass for "no rules".
+fn not_empty(config: &[u8]) -> Result<&[u8], Error> {
+    match config {
+        [] => Err(Error::new("the config is empty")),
+        _ => Ok(config),
+    }
+}
+
+pub fn promote(node: &mut Node, call: Call<'_>) -> Outcome {
+    swap(node, call, Policies::promote)?;
+    Ok(Reply::bytes(node.engine.policy.require(Slot::Active)?.id()))
+}
+
+pub fn rollback(node: &mut Node, call: Call<'_>) -> Outcome {
+    swap(node, call, Policies::rollback)?;
+    Ok(Reply::bytes(node.engine.policy.require(Slot::Active)?.id()))
+}
+
+pub fn unload(node: &mut Node, call: Call<'_>) -> Outcome {
+    let mut words = Words(&call.words[1..]);
+    let unload = match words.keyword("SHADOW") {
+        true => Policies::unload_shadow,
+        false => Policies::unload,
+    };
+    words.end()?;
+    swap(node, call, |policies| Ok(unload(policies)))?;
+    Ok(Reply::OK)
+}
+
+/// These do not queue behind a compile, since they are what an operator reaches for in a hurry.
+fn swap(
+    node: &mut Node,
+    call: Call<'_>,
+    swap: impl FnOnce(&mut Policies) -> Result<Retired, NoSuchPolicy>,
+) -> Result<(), Error> {
+    call.require_primary()?;
+    let retired = swap(&mut node.engine.policy)?;
+    node.policies_changed(call.ctx, retired);
+    Ok(())
+}
