@@ -263,3 +263,37 @@ fn a_full_server_refuses_new_waiters_and_nothing_else() {
         assert_eq!(client.waiters("x"), ["alice", "carol"]);
     });
 }
+
+#[test]
+fn deleting_a_lock_is_no_way_past_its_queue() {
+    each_flavor(|flavor| {
+        let server = Server::start(flavor);
+        let mut client = server.client();
+        for deletion in ["DEL job", "FLUSHALL", "RENAME job leftover"] {
+            client.take("job alice");
+            let mut bob = server.waiter("job bob");
+            let replies = client.pipeline(["MULTI", deletion, "LOCK.ACQUIRE job carol", "EXEC"]);
+            assert_eq!(replies[3].items()[1], Reply::Nil, "{deletion}");
+            client.release("job bob", bob.read().token());
+        }
+    });
+}
+
+#[test]
+fn client_unblock_never_loses_a_grant() {
+    each_flavor(|flavor| {
+        let server = Server::start(flavor);
+        let (mut client, mut bob) = (server.client(), server.client());
+        let token = client.take("job alice");
+        let id = bob.call("CLIENT ID").int();
+        bob.send("LOCK.ACQUIRE job bob TTL 600000 WAIT 600000");
+        server.await_waiters(1);
+        let unblock = format!("CLIENT UNBLOCK {id}");
+        client.pipeline([
+            &unblock,
+            &format!("LOCK.RELEASE job alice {token}"),
+            &unblock,
+        ]);
+        client.release("job bob", bob.read().token());
+    });
+}
