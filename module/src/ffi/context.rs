@@ -137,20 +137,22 @@ impl Ctx<'_> {
         // SAFETY: "v" takes an array of strings and its length, and `Str` is a bare pointer. The
         // reply's bytes are copied before it is freed.
         unsafe {
-            let format = c"Sv".as_ptr();
+            // Without "E", which makes a refusal a reply, Valkey 9.1 crashes when it refuses.
+            let format = c"SEv".as_ptr();
             let reply =
                 api!(RedisModule_Call)(self.0, command.as_ptr(), format, args.as_ptr(), args.len());
+            // Redis sets EPERM for keys that are not local.
+            let error = match std::io::Error::last_os_error().kind() {
+                ErrorKind::PermissionDenied => CallError::NotLocal,
+                _ => CallError::Other,
+            };
             if reply.is_null() {
-                // Redis sets EPERM for keys that are not local.
-                return Err(match std::io::Error::last_os_error().kind() {
-                    ErrorKind::PermissionDenied => CallError::NotLocal,
-                    _ => CallError::Other,
-                });
+                return Err(error);
             }
             let mut len = 0;
             let start = api!(RedisModule_CallReplyStringPtr)(reply, &mut len);
             let result = match api!(RedisModule_CallReplyType)(reply) as isize {
-                raw::REDISMODULE_REPLY_ERROR => Err(CallError::Other),
+                raw::REDISMODULE_REPLY_ERROR => Err(error),
                 _ if start.is_null() => Ok(Vec::new()),
                 _ => Ok(std::slice::from_raw_parts(start.cast(), len).to_vec()),
             };
