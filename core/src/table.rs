@@ -15,6 +15,9 @@ use crate::{Db, Hold, Instant, Key, KeyBuf, Lease};
 
 const CELLS_PER_SHARD: usize = CELLS / SHARDS;
 
+/// A shard this small is not worth an early sweep to shrink it.
+const KEPT_CAPACITY: usize = 7;
+
 /// A key with its hashes, computed once per request.
 #[derive(Clone, Copy, Debug)]
 pub struct Spot<'a> {
@@ -133,6 +136,9 @@ impl Table {
         if was_last {
             entry.remove();
             self.len -= 1;
+            if is_sparse(locks) && locks.capacity() > KEPT_CAPACITY {
+                self.earliest[spot.shard()].sweep = Instant(0);
+            }
         } else {
             entry.get_mut().remove(lease.token);
         }
@@ -163,7 +169,7 @@ impl Table {
         // Not `now`, so that a caller who cannot end them yet is not sent round in circles.
         self.earliest[shard].sweep = first_deadline.max(Instant(now.0 + 1));
         for locks in self.keyspaces.iter_mut().filter_map(|k| k.0.get_mut(shard)) {
-            if locks.len() * 4 <= locks.capacity() {
+            if is_sparse(locks) {
                 locks.shrink_to_fit(|lock| self.hasher.hash_one(lock.name()));
             }
         }
@@ -249,6 +255,11 @@ impl Table {
             })
         })
     }
+}
+
+#[inline]
+fn is_sparse(locks: &HashTable<Lock>) -> bool {
+    locks.len() * 4 <= locks.capacity()
 }
 
 #[inline]

@@ -34,6 +34,8 @@ pub struct Keys {
     pub suspects: VecDeque<KeyBuf>,
     /// Locks that outlive their keys, here or on a replica.
     pub evicted: HashSet<KeyBuf>,
+    /// Those of them whose key was put straight back here, so that `MIGRATE` can remove it.
+    marked_again: HashSet<KeyBuf>,
     pub evictions: u64,
     /// In case the removal that is under way turns out to be an eviction.
     unlinked_parcel: Option<(KeyBuf, Parcel)>,
@@ -46,6 +48,7 @@ impl Keys {
     pub fn is_in_step(&mut self, key: Key<'_>) {
         if !self.evicted.is_empty() {
             self.evicted.remove(&key);
+            self.marked_again.remove(&key);
         }
     }
 
@@ -125,6 +128,9 @@ impl Node {
     }
 
     pub fn unlinked(&mut self, key: Key<'_>, parcel: Option<&Parcel>) {
+        if self.site.keys.marked_again.remove(&key) {
+            self.site.keys.is_in_step(key);
+        }
         self.site.keys.unlinked_parcel = parcel.map(|parcel| (key.into(), parcel.clone()));
         self.site.keys.suspects.push_back(key.into());
         self.chores.do_soon();
@@ -163,6 +169,7 @@ impl Node {
         // With its slot half moved, a missing key would send the next client to the other node.
         if ctx.flags().in_cluster() && gate(ctx, &[key.name]) == Gate::Elsewhere {
             ctx.open(name).mark();
+            self.site.keys.marked_again.insert(key.into());
         }
     }
 

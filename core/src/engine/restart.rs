@@ -5,7 +5,7 @@ use crate::bounds::CELLS;
 use crate::policy::Policy;
 use crate::recovery::{Evidence, Holdback, Ledger, Partitions, Recovery};
 use crate::table::Spot;
-use crate::{Instant, KeyBuf, Lease, Token};
+use crate::{Instant, KeyBuf, Token};
 
 impl<P: Policy> Engine<P> {
     pub fn ledger(&mut self) -> &mut Ledger {
@@ -53,8 +53,14 @@ impl<P: Policy> Engine<P> {
     ) {
         let mut holdback = evidence.compare(&self.table.ledger, id);
         holdback.scope = scope;
-        // Stale data may bring back a lease that was released long ago.
-        self.cut_leases(|_, spot| evidence.leases_end(spot.cell()));
+        // Stale data may bring back a lease that was released long ago. A token that the last run
+        // never reached is from another server's data, of which the ledger knows nothing.
+        let ends: Vec<_> = (0..CELLS)
+            .map(|cell| evidence.stale_leases_end(&self.table.ledger, cell))
+            .collect();
+        if ends.iter().any(Option::is_some) {
+            self.cut_leases(evidence.token_floor, |_, spot| ends[spot.cell()]);
+        }
         self.learn_holdback(now, holdback);
     }
 
@@ -76,7 +82,9 @@ impl<P: Policy> Engine<P> {
     /// An operator knows that the old holders are gone.
     pub fn end_recovery(&mut self, now: Instant) {
         if self.recovery.status(now, None).is_some() {
-            self.cut_leases(|recovery, spot| recovery.closed_until(now, spot).map(|_| now));
+            self.cut_leases(Token(u64::MAX), |recovery, spot| {
+                recovery.closed_until(now, spot).map(|_| now)
+            });
             self.recovery.lift();
             self.recovery_changed(now);
         }
@@ -91,20 +99,23 @@ impl<P: Policy> Engine<P> {
         self.waiting.wake_all(now);
     }
 
-    /// Brings deadlines forward to what `end_of` gives, for the sweep to act on.
-    fn cut_leases(&mut self, end_of: impl Fn(&Recovery, &Spot<'_>) -> Option<Instant>) {
+    /// Brings the deadlines of grants up to `newest` forward to `end_of`, for the sweep to act on.
+    fn cut_leases(
+        &mut self,
+        newest: Token,
+        end_of: impl Fn(&Recovery, &Spot<'_>) -> Option<Instant>,
+    ) {
         let mut cuts = Vec::new();
         for (key, lock) in self.table.iter() {
             if let Some(end) = end_of(&self.recovery, &self.table.spot(key)) {
-                let too_long = lock.holds().filter(|hold| end < hold.lease.deadline);
+                let too_long = lock
+                    .holds()
+                    .filter(|hold| end < hold.lease.deadline && hold.lease.token <= newest);
                 cuts.extend(too_long.map(|hold| (KeyBuf::from(key), HoldBuf::from(hold), end)));
             }
         }
         for (key, hold, deadline) in cuts {
-            let lease = Lease {
-                deadline,
-                ..hold.lease
-            };
+            let lease = hold.lease.until(deadline);
             self.replace_lease(&self.table.spot(key.as_key()), hold.as_hold(), lease);
         }
     }

@@ -94,10 +94,10 @@ impl Evidence {
         })
     }
 
-    /// When every lease in this cell has surely ended, if the ledger can say.
-    pub(crate) fn leases_end(&self, cell: usize) -> Option<Instant> {
-        let cell = &self.cells[cell];
-        cell.digest.map(|_| cell.leased_until)
+    /// When every lease in a cell has surely ended, if the loaded data is known to be stale there.
+    pub(crate) fn stale_leases_end(&self, loaded: &Ledger, index: usize) -> Option<Instant> {
+        let cell = &self.cells[index];
+        (cell.digest? != loaded.digest(index)).then_some(cell.leased_until)
     }
 
     /// Holds back each cell whose leases the loaded data, summed up in `loaded`, does not match.

@@ -13,12 +13,13 @@ macro_rules! api {
 }
 
 mod blocked;
+mod command;
 mod context;
 mod datatype;
 mod entry;
 mod key;
-mod register;
 mod reply;
+mod setting;
 
 use std::ffi::{CStr, CString, c_int};
 use std::fs::File;
@@ -29,12 +30,13 @@ use memmap2::MmapMut;
 use redis_module::raw;
 
 pub use self::blocked::Blocked;
+pub use self::command::{Arg, Command, Entry, Keys};
 pub use self::context::{CallError, Ctx, Flags, Target, Timer};
 pub use self::datatype::{Io, live_values};
 pub use self::entry::Event;
 pub use self::key::{Content, OpenKey, Scan};
-pub use self::register::{Arg, Command, Entry, Keys, Setting, Values};
 pub use self::reply::Reply;
+pub use self::setting::{Setting, Values};
 
 /// So that `maxmemory` and `INFO memory` count the module. Unit tests have no Redis to ask.
 #[cfg(not(test))]
