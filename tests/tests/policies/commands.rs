@@ -49,6 +49,10 @@ fn a_refused_command_leaves_the_policy_as_it_was() {
             (load("", typo), "unknown hook on_aquire"),
             (load("", spin), "ran out of fuel"),
             (load("CONFIG {}", granting(1)), "takes no config"),
+            (
+                ["LOCK.POLICY", "CONFIG", ""].map(Vec::from).into(),
+                "is empty",
+            ),
             (load("ONFAULT MAYBE", granting(1)), "DENY or BUILTIN"),
             (load("SHADDOW", granting(1)), "SHADDOW"),
             (load("CONFIG", granting(1)), "the module comes last"),
@@ -208,5 +212,21 @@ fn swapping_under_load_loses_no_lock_and_no_waiter() {
         });
         assert_eq!(server.info_int("fencepost_waiters"), 0);
         assert_eq!(server.info_int("fencepost_locks"), 0);
+    });
+}
+
+#[test]
+fn loads_that_arrive_together_are_all_answered_and_one_ends_up_active() {
+    each_flavor(|flavor| {
+        let server = Server::start(flavor);
+        let mut loaders: Vec<_> = (0..8).map(|_| server.client()).collect();
+        for (ttl, loader) in (60_000..).zip(&mut loaders) {
+            loader.send(load("", granting(ttl)));
+        }
+        let ids: Vec<_> = loaders.iter_mut().map(|it| it.read().text()).collect();
+        let winner = (default_ttl(&server) - 60_000) as usize;
+        let [active, _, previous] = slots(&server);
+        assert_eq!(active, ids[winner]);
+        assert!(ids.contains(&previous) && previous != active);
     });
 }

@@ -189,3 +189,25 @@ fn a_compile_may_be_overtaken_by_a_disconnect_a_pause_a_demotion_or_a_shutdown()
         server.shutdown("NOW");
     });
 }
+
+#[test]
+fn a_stored_policy_that_no_longer_loads_is_reported_and_locks_still_work() {
+    each_flavor(|flavor| {
+        let mut server = Server::builder(flavor)
+            .args("--rdbchecksum no --rdbcompression no")
+            .start();
+        server.ok(load("", granting(50_000)));
+        server.shutdown("SAVE");
+        let path = server.dir().join("dump.rdb");
+        let mut snapshot = std::fs::read(&path).unwrap();
+        let hook = snapshot.windows(10).position(|it| it == b"on_acquire");
+        snapshot[hook.unwrap() + 3] = b'x';
+        std::fs::write(path, snapshot).unwrap();
+
+        server.restart();
+        assert_eq!(default_ttl(&server), 30_000);
+        let findings = format!("{:?}", server.ok("LOCK.DOCTOR"));
+        assert!(findings.contains("unknown hook on_xcquire"), "{findings}");
+        assert!(server.log().contains("unknown hook on_xcquire"));
+    });
+}

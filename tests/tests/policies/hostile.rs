@@ -88,12 +88,13 @@ fn a_flood_of_faults_fails_no_other_request_and_leaks_nothing() {
         let dirty =
             "(drop (memory.grow (i32.const 99))) (i32.store (i32.const 999999) (i32.const 1))";
         server.ok(load("", harmful(&format!("{dirty} unreachable"))));
+        client.take("b me");
         let mut flood = |batches: usize| {
             for _ in 0..batches {
-                let pair = ["LOCK.ACQUIRE a me PRIORITY 1", "LOCK.ACQUIRE b me"];
+                let pair = ["LOCK.ACQUIRE a me PRIORITY 1", "LOCK.ACQUIRE b rival"];
                 for replies in client.pipeline(pair.repeat(100)).chunks(2) {
                     replies[0].error("POLICYFAULT");
-                    replies[1].token();
+                    assert_eq!(replies[1], Reply::Nil);
                 }
                 let token = client.take("fresh me");
                 client.release("fresh me", token);
@@ -102,6 +103,7 @@ fn a_flood_of_faults_fails_no_other_request_and_leaks_nothing() {
         };
         let (before, after) = (flood(5), flood(100));
         assert_eq!(counter(&server, "active", "faults"), 10_500);
+        assert!(counter(&server, "active", "calls") > 21_000);
         assert!(after.0 - before.0 < 300_000, "{before:?} {after:?}");
         assert!(after.1 - before.1 < 8 << 20, "{before:?} {after:?}");
     });
