@@ -12,7 +12,7 @@ use crate::wire::{Claim, Command, Connection, Expect};
 
 pub const DEPTH: usize = 64;
 pub const TTL_MS: i64 = 30_000;
-pub const LONG_TTL_MS: i64 = 600_000;
+const LONG_TTL_MS: i64 = 600_000;
 const ROUND: Duration = Duration::from_millis(25);
 
 /// Several connections keep the server busy. With one, it sleeps after each batch, and in a
@@ -111,6 +111,12 @@ impl Pipeline {
         let server = rig.without_policy("");
         server.ok(rules_command(10)?);
         let mut pipeline = Self::fencepost(server)?;
+        pipeline.ttl_ms = LONG_TTL_MS;
+        Ok(pipeline)
+    }
+
+    pub fn long_set_nx(rig: Rig) -> Result<Self> {
+        let mut pipeline = Self::new(rig.plain(""), recipes::set_nx)?;
         pipeline.ttl_ms = LONG_TTL_MS;
         Ok(pipeline)
     }

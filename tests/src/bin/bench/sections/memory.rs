@@ -7,7 +7,6 @@ use anyhow::Result;
 
 use crate::figure::{Figure, Unit};
 use crate::pipeline::{DEPTH, Pipeline};
-use crate::recipes;
 use crate::rig::Rig;
 
 /// Hash tables double, so the cost at any one size is partly luck.
@@ -23,7 +22,7 @@ struct Usage {
 
 pub fn run(rig: Rig) -> Result<Vec<Figure>> {
     let ours = usage(Pipeline::long_leases(rig)?)?;
-    let key = usage(Pipeline::new(rig.plain(""), recipes::set_nx)?)?;
+    let key = usage(Pipeline::long_set_nx(rig)?)?;
     let figure = |what, ours, key| Figure::new(what, Unit::Bytes, ours).against("SET NX PX", key);
     Ok(vec![
         figure("Per lock, at a million", ours.last, key.last)
@@ -78,7 +77,8 @@ fn settled_memory(pipeline: &mut Pipeline) -> f64 {
     loop {
         thread::sleep(Duration::from_millis(110));
         let now = pipeline.admin.info_int("used_memory");
-        if now >= before {
+        // A trickle is buffers and statistics, where a finished rehash frees a whole table.
+        if now > before - 65_536 {
             return now as f64;
         }
         before = now;

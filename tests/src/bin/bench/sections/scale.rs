@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use fencepost_tests::{PATIENCE, Server};
 
 use crate::figure::Figure;
-use crate::pipeline::{DEPTH, LONG_TTL_MS, Pipeline, cpu_per_pair};
+use crate::pipeline::{DEPTH, Pipeline, cpu_per_pair};
 use crate::recipes;
 use crate::rig::{Rig, apart, median, take_turns};
 use crate::swarm::{Load, Swarm};
@@ -21,12 +21,10 @@ fn ensure_holds(server: &Server, count: usize) -> Result<()> {
 }
 
 pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
-    let mut peer = Pipeline::new(rig.plain(""), recipes::set_nx)?;
-    peer.ttl_ms = LONG_TTL_MS;
     let mut contenders = [
         Pipeline::long_leases(rig)?,
         Pipeline::long_leases(rig)?,
-        peer,
+        Pipeline::long_set_nx(rig)?,
     ];
     let sizes = [1000, 10 * MILLION, 10 * MILLION];
     let mut stalls = Vec::new();
