@@ -4,7 +4,9 @@
 use std::thread;
 use std::time::Duration;
 
-use fencepost_tests::{Client, Deployment, Flavor, Holds, Link, Server, each_flavor, eventually};
+use fencepost_tests::{
+    Client, Deployment, Flavor, Holds, Link, Server, each_flavor, eventually, module_path,
+};
 
 const SHORT_LEASE: Duration = Duration::from_secs(2);
 
@@ -262,5 +264,43 @@ fn with_io_threads_every_waiter_is_served_in_token_order() {
                 scope.spawn(move || work(worker));
             }
         });
+    });
+}
+
+#[test]
+fn after_the_removal_steps_plain_redis_starts_with_all_other_data() {
+    each_flavor(|flavor| {
+        for settings in [
+            "",
+            "--appendonly yes",
+            "--appendonly yes --aof-use-rdb-preamble no",
+        ] {
+            let mut server = Server::builder(flavor).args(settings).start();
+            Holds::take(&server, "");
+            server.ok("MSET order 1 stock 2");
+            let policy = r#"(module (memory (export "memory") 1)
+                (func (export "fencepost_abi_1") (result i32) (i32.const 0)))"#;
+            server.ok(["LOCK.POLICY", "LOAD", policy]);
+            server.shutdown("SAVE");
+
+            let plain = server.setup.clone().without_module();
+            server.setup = plain
+                .clone()
+                .arg("--loadmodule")
+                .arg(module_path())
+                .arg("uninstall");
+            server.restart();
+            server.ok("SAVE");
+            if !settings.is_empty() {
+                server.ok("BGREWRITEAOF");
+                server.await_info("aof_rewrite_in_progress", 0);
+            }
+            server.shutdown("");
+
+            server.setup = plain;
+            server.restart();
+            assert_eq!(server.ok("DBSIZE"), 2, "{settings}");
+            assert_eq!(server.ok("GET stock"), "2");
+        }
     });
 }

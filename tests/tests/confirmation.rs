@@ -215,15 +215,14 @@ fn a_fixed_count_grants_nothing_without_its_replica() {
 fn a_demoted_primary_confirms_nothing_that_was_pending() {
     each_flavor(|flavor| {
         let pair = pair(flavor);
-        let (old, new) = (&pair.nodes[0], &pair.nodes[1]);
+        let (old, new) = (&pair.nodes[0], Server::start(flavor));
         old.feed.set(Link::Stalled);
         let mut alice = old.client();
         alice.send("LOCK.ACQUIRE job alice");
         old.await_info("blocked_clients", 1);
 
-        new.ok("REPLICAOF NO ONE");
-        new.call("LOCK.ACQUIRE job bob").token();
-        old.replicate(new.feed.port());
+        // Demotion drops the replica too, which must not count as confirmation.
+        old.replicate(new.port());
         let reply = alice.read();
         let refusals = ["UNBLOCKED", "TRYAGAIN", "UNCONFIRMED"];
         assert!(

@@ -1,9 +1,11 @@
 //! After a restart that may have lost leases, a name that may still be held counts as held.
 
 use std::fs;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use fencepost_core::recovery::Ledger;
 use fencepost_tests::{Deployment, Holds, Server, each_flavor};
 use rand::prelude::*;
 
@@ -271,6 +273,49 @@ fn a_damaged_recovery_file_frees_nothing() {
             server.ok("LOCK.RECOVERY END");
             holds.assert_succeeded(&server);
         }
+    });
+}
+
+/// Makes a recovery file say that another boot of the machine wrote it.
+fn from_another_boot(mut file: Vec<u8>) -> Vec<u8> {
+    const BOOT_WORD: Range<usize> = 8..16;
+    let other = Ledger::new(Box::new(vec![0; Ledger::BYTES]), b"another boot");
+    file[BOOT_WORD].copy_from_slice(&other.bytes()[BOOT_WORD]);
+    file
+}
+
+#[test]
+fn a_power_loss_holds_back_every_name_for_the_longest_recent_lease() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        server.call("LOCK.ACQUIRE earlier alice TTL 700000").token();
+        let on_disk = fs::read(recovery_file(&server)).unwrap();
+        let unwritten = Holds::take(&server, "");
+        server.kill();
+        fs::write(recovery_file(&server), from_another_boot(on_disk)).unwrap();
+        server.restart();
+
+        unwritten.assert_exclude(&server);
+        assert_eq!(
+            *server.ok("LOCK.RECOVERY STATUS").field("held_back_percent"),
+            100
+        );
+        assert!(server.ok("LOCK.INFO one").field("recovery_ms").int() > 600_000);
+        server.ok("LOCK.RECOVERY END");
+        unwritten.assert_succeeded(&server);
+    });
+}
+
+#[test]
+fn a_reboot_after_a_clean_shutdown_needs_no_recovery() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        let holds = Holds::take(&server, "");
+        server.shutdown("SAVE");
+        let file = fs::read(recovery_file(&server)).unwrap();
+        fs::write(recovery_file(&server), from_another_boot(file)).unwrap();
+        server.restart();
+        holds.assert_carry_on(&server);
     });
 }
 
