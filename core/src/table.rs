@@ -247,7 +247,7 @@ impl Table {
         (0..SHARDS).flat_map(|shard| self.shard(shard))
     }
 
-    fn shard(&self, shard: usize) -> impl Iterator<Item = (Key<'_>, &Lock)> {
+    pub fn shard(&self, shard: usize) -> impl Iterator<Item = (Key<'_>, &Lock)> {
         (self.keyspaces.iter().zip(0..)).flat_map(move |(keyspace, index)| {
             (keyspace.0.get(shard).into_iter().flatten()).map(move |lock| {
                 let (db, name) = (Db(index), lock.name());

@@ -6,7 +6,7 @@ use fencepost_core::policy::Ending;
 use fencepost_core::{Db, Instant, Key, KeyBuf, Millis, Owner, Refusal};
 
 use crate::effects::Effects;
-use crate::ffi::{Ctx, OwnedStr, Timer};
+use crate::ffi::{self, Ctx, OwnedStr, Timer};
 use crate::gate::{Gate, Gatekeeper, may_replicate};
 use crate::keys::Missing;
 use crate::node::Node;
@@ -24,6 +24,8 @@ pub struct Chores {
     pub is_asleep: bool,
     /// Names that a sweep found to have a lease to end.
     overdue: Vec<KeyBuf>,
+    /// Where the search for locks that have moved away goes on.
+    next_part: usize,
 }
 
 impl Chores {
@@ -112,6 +114,7 @@ impl Node {
         self.site.callers.confirmations.time_out(now);
         self.tend_policies(ctx);
         self.announce(ctx);
+        self.tend_cluster(ctx);
 
         let mut round = Round {
             ctx,
@@ -143,6 +146,7 @@ impl Node {
             && run(self, &mut round, Self::restore_evicted);
         has_more |= run(self, &mut round, Self::sweep) && round.is_productive;
         run(self, &mut round, Self::check_slot);
+        run(self, &mut round, Self::forget_moved);
         run(self, &mut round, |node, round, _| {
             node.scan_for_strays(round.ctx)
         });
@@ -281,11 +285,25 @@ impl Node {
             .engine
             .deadlines(key)
             .is_some_and(|(_, last)| last <= now);
-        if has_ended && !self.site.keys.evicted.contains(&key) {
+        if has_ended && !self.site.keys.is_keyless(key) {
             let open = &mut round.ctx.open(OwnedStr::new(key.name).as_str());
             _ = self.reconcile(now, key, open, Missing::Forgotten);
             round.is_productive |= !self.engine.has_lock(key);
         }
+    }
+
+    /// Redis 8.8 drops a moved slot's keys without a word, which leaves more locks than keys.
+    fn forget_moved(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
+        let keys = ffi::live_values() + self.site.keys.evicted.len();
+        if self.engine.lock_count() <= keys || !round.ctx.flags().in_cluster() {
+            return false;
+        }
+        self.chores.next_part = self.chores.next_part.wrapping_add(1);
+        for held in self.engine.held_names(self.chores.next_part) {
+            let gate = round.gate(held.as_key());
+            _ = self.reconcile_name(round.ctx, now, held.as_key(), round.missing(gate));
+        }
+        true
     }
 
     /// Nothing announces that a slot has moved, so a cluster node looks at each awaited name.

@@ -89,6 +89,12 @@ impl<P: Policy> Engine<P> {
         self.table.swap(first, second);
     }
 
+    /// A small part of the held names. Counting `part` up visits them all, over and over.
+    pub fn held_names(&self, part: usize) -> Vec<KeyBuf> {
+        let locks = self.table.shard(part % crate::bounds::SHARDS);
+        locks.map(|(key, _)| key.into()).collect()
+    }
+
     /// Some of the names that have a lease to end. `None` once there is nowhere left to look.
     pub fn sweep(&mut self, now: Instant) -> Option<Vec<KeyBuf>> {
         self.table.sweep(now)
