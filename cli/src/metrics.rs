@@ -107,8 +107,8 @@ fn render(nodes: &[Scraped]) -> String {
         });
     }
     for (what, help) in [
-        ("wait", "Time from request to grant."),
-        ("hold", "Time from grant to end."),
+        ("wait", "Time spent in a queue, since the server started."),
+        ("hold", "Time from grant to end, since the server started."),
     ] {
         family(&format!("{what}_seconds"), "summary", help, &|info| {
             let sample = |(quantile, field)| {

@@ -132,7 +132,7 @@ impl List {
         Ok(report(failures))
     }
 
-    /// One row a lock, with its first holder.
+    /// One row a lock, with its first holder, or its last if a policy keeps it closed.
     fn scan(&self, node: &mut Node) -> Result<Vec<Value>> {
         // Without the module the scan would find nothing, which looks like good news.
         node.query::<()>(cmd("LOCK.TOP").arg("COUNT").arg(1))?;
@@ -154,7 +154,7 @@ impl List {
                     Err(e) if matches!(e.code(), Some("MOVED" | "ASK" | "WRONGTYPE")) => continue,
                     reply => to_json(&reply?),
                 };
-                let holder = &info["holders"][0];
+                let holder = info["holders"].get(0).unwrap_or(&info["closed_by"]);
                 if info["mode"] != "free" {
                     locks.push(json!({
                         "name": decode(name),
@@ -195,7 +195,16 @@ fn describe(info: &Value) -> String {
         ["name", "mode", "holder_count", "waiter_count"].map(|field| escape(&plain(&info[field])));
     let mut text = format!("{name}: {mode}, {holders} holding, {waiters} waiting\n");
     if let Some(ms @ 1..) = info["recovery_ms"].as_u64() {
-        text += &format!("Held back for {} more, after a restart.\n", span(ms));
+        let reason = escape(&plain(&info["recovery_reason"]));
+        text += &format!("Recovery holds it back for {}: {reason}\n", span(ms));
+    }
+    if let closure @ Value::Object(_) = &info["closed_by"] {
+        let columns = [
+            ("CLOSED AFTER", "owner"),
+            ("TOKEN", "token"),
+            ("LEFT", "ttl_ms"),
+        ];
+        text += &format!("\n{}", table(&columns, std::slice::from_ref(closure)));
     }
     if let holders @ [_, ..] = items(&info["holders"]) {
         let columns = [

@@ -1,6 +1,7 @@
 """Freezes a lock's holder past its lease, then measures five ways to sell one product."""
 
 import argparse
+import logging
 import multiprocessing
 import os
 import signal
@@ -34,6 +35,7 @@ def expect(condition: bool, otherwise: str) -> None:
 
 
 def frozen_buyer(root: Path, way: Way) -> None:
+    logging.disable()  # Both locks warn of the loss, but only after the write.
     shop = Shop(root, lease=1)
     shop.after_read = lambda: os.kill(os.getpid(), signal.SIGSTOP)
     try:

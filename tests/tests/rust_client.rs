@@ -226,6 +226,7 @@ fn holder_and_waiter_ride_out_a_sentinel_failover() {
     primary.await_waiters(1);
     // Unlike a dead primary, a frozen one closes no connection.
     primary.freeze();
+    sentinels.await_failover(primary.port());
     replica.await_waiters(1);
     eventually("a renewal", || guard.deadline().unwrap() > first_deadline);
     guard.release().unwrap();

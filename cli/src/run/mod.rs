@@ -55,6 +55,7 @@ pub struct Run {
     /// The lock. Several names are taken together
     #[arg(required = true, value_name = "NAME")]
     names: Vec<OsString>,
+    /// The program and its arguments. It gets FENCEPOST_TOKEN and FENCEPOST_OWNER
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
@@ -102,7 +103,7 @@ impl Run {
         let owner = target.connect()?.owner(&label);
         let guard = match owner.acquire(&self.request()) {
             Ok(Some(guard)) => guard,
-            Ok(None) => return Ok(Outcome::NotAcquired("it is held".into())),
+            Ok(None) => return Ok(Outcome::NotAcquired("it is not free".into())),
             Err(e) if matches!(e.code(), Some("POLICYDENIED" | "QUEUEFULL" | "DEADLOCK")) => {
                 return Ok(Outcome::NotAcquired(e.to_string()));
             }
@@ -160,14 +161,15 @@ impl Run {
         sentry: &mut Sentry,
         events: &Receiver<Option<Signal>>,
     ) -> Outcome {
-        let margin = (guard.ttl() / 10).min(Duration::from_secs(1));
-        let grace = self.grace.min(guard.ttl() / 4);
         let mut lost = None;
         // Set when the job is told to stop.
         let mut kill_at: Option<Instant> = None;
         loop {
             job.reap();
             let now = Instant::now();
+            // A new policy may shorten the leases of a running job.
+            let margin = (guard.ttl() / 10).min(Duration::from_secs(1));
+            let grace = self.grace.min(guard.ttl() / 4);
             let last_moment = match guard.deadline() {
                 Ok(deadline) => deadline - margin,
                 Err(error) => {
@@ -219,13 +221,26 @@ fn events(guard: &Guard) -> Result<Receiver<Option<Signal>>> {
     let (sender, receiver) = mpsc::channel();
     let loss = sender.clone();
     guard.on_lost(move |_| _ = loss.send(None));
-    let mut signals = Signals::new([
-        SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2,
-    ])?;
+    let forwarded = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2];
+    // Catching a signal would undo `nohup` for the command too.
+    let ignored = ignored_signals().unwrap_or(0);
+    let caught = forwarded
+        .into_iter()
+        .filter(|signal| ignored >> (signal - 1) & 1 == 0);
+    let mut signals = Signals::new(caught.chain([SIGCHLD]))?;
     std::thread::spawn(move || {
         for signal in signals.forever() {
             let _ = sender.send(Signal::try_from(signal).ok().filter(|_| signal != SIGCHLD));
         }
     });
     Ok(receiver)
+}
+
+/// A bit for each signal that this process ignores. Asking `sigaction` would need `unsafe`.
+fn ignored_signals() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let mask = status
+        .lines()
+        .find_map(|line| line.strip_prefix("SigIgn:"))?;
+    u64::from_str_radix(mask.trim(), 16).ok()
 }

@@ -116,7 +116,9 @@ impl Terminal {
     fn open(url: &str) -> Self {
         let pty = nix::pty::openpty(None, None).unwrap();
         let tty = || pty.slave.try_clone().unwrap();
-        let mut shell = Command::new("setsid");
+        // Tests that run in the background ignore SIGINT, and the shell would inherit that.
+        let mut shell = Command::new("env");
+        shell.args(["--default-signal", "setsid"]);
         shell.args([
             "--ctty",
             "bash",

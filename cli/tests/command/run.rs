@@ -1,5 +1,5 @@
 use crate::{Running, Terminal, fencepost, finish, text};
-use fencepost_tests::{Flavor, Link, Proxy, Server, each_flavor, eventually};
+use fencepost_tests::{Flavor, Link, Proxy, Server, each_flavor, eventually, target_dir};
 use nix::sys::signal::Signal;
 use std::process::Command;
 
@@ -108,14 +108,26 @@ fn failures_have_their_own_codes_and_leave_no_lock() {
 #[test]
 fn signals_are_forwarded() {
     let server = Server::start(Flavor::Redis88);
-    let script = "trap 'echo hangup' HUP; echo; while :; do sleep 0.05; done";
+    let script = "trap 'echo reopened' USR1; echo; while :; do sleep 0.05; done";
     let mut wrapper = Running::start(&mut run(&server.url(), "job", script));
     wrapper.line();
-    wrapper.signal(Signal::SIGHUP);
-    assert_eq!(wrapper.line(), "hangup");
+    wrapper.signal(Signal::SIGUSR1);
+    assert_eq!(wrapper.line(), "reopened");
     wrapper.signal(Signal::SIGTERM);
     wrapper.finish().expect(128 + 15, "");
     assert_eq!(server.info_int("fencepost_locks"), 0);
+}
+
+#[test]
+fn nohup_covers_the_command() {
+    let server = Server::start(Flavor::Redis88);
+    let inner = run(&server.url(), "job", "kill -HUP $PPID $$; echo survived");
+    let outcome = finish(
+        Command::new("nohup")
+            .arg(inner.get_program())
+            .args(inner.get_args()),
+    );
+    assert_eq!(outcome.expect(0, "").stdout, "survived\n");
 }
 
 #[test]
@@ -207,4 +219,50 @@ fn on_a_terminal_the_command_reads_suspends_and_resumes() {
     server.await_info("fencepost_locks", 0);
     terminal.type_in("echo code:$?\n");
     terminal.await_text("code:130");
+}
+
+fn load_rule(server: &Server, rule: &str) {
+    let module = std::fs::read(target_dir().join("policies/rules.wasm")).unwrap();
+    let config = format!(r#"{{"rules": [{{"prefix": "job", {rule}}}]}}"#);
+    server.ok([
+        b"LOCK.POLICY".as_slice(),
+        b"LOAD",
+        b"CONFIG",
+        config.as_bytes(),
+        &module,
+    ]);
+}
+
+#[test]
+fn a_hold_cap_stops_the_group_in_time_and_says_why() {
+    let server = Server::start(Flavor::Redis88);
+    load_rule(&server, r#""hold_max_ms": 8000"#);
+    let (wrapper, family) = start_family(&server.url(), "--ttl 6s job");
+    succeed(&server, &family);
+    wrapper.finish().expect(76, "POLICYDENIED");
+}
+
+#[test]
+fn a_policy_that_shortens_leases_does_not_stop_a_running_command() {
+    let server = Server::start(Flavor::Redis88);
+    let mut wrapper = Running::start(&mut run(&server.url(), "--ttl 8s job", "echo; cat"));
+    wrapper.line();
+    load_rule(&server, r#""ttl_max_ms": 2000"#);
+    eventually("renewals", || server.info_int("fencepost_renewals") >= 5);
+    wrapper.finish().expect(0, "");
+}
+
+#[test]
+fn under_a_shortest_hold_a_job_runs_once_and_inspect_says_why() {
+    let server = Server::start(Flavor::Redis88);
+    let url = server.url();
+    load_rule(&server, r#""hold_min_ms": 600000"#);
+    let token = finish(&mut run(&url, "job", "printf $FENCEPOST_TOKEN"))
+        .expect(0, "")
+        .stdout;
+    finish(&mut run(&url, "job", "true")).expect(75, "did not acquire");
+    for view in ["inspect job", "list"] {
+        let page = text(&url, view);
+        assert!(page.contains("closed") && page.contains(&token), "{page}");
+    }
 }

@@ -64,7 +64,7 @@ async def test_loss_can_cancel_the_work_while_the_server_is_silent(server):
                 server.thaw()
 
     async with server.client(redis.asyncio.Redis, socket_timeout=None) as client:
-        with pytest.raises(LockLostError, match="ran out"):
+        with pytest.raises(LockLostError, match=r"ran out|expired"):
             await asyncio.create_task(work(client))
 
 

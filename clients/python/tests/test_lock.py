@@ -1,14 +1,16 @@
+import json
 import os
 import queue
+import re
 import time
 
 import pytest
 import redis
-from fencepost import DeadlockError, Lock, LockLostError
+from fencepost import DeadlockError, Lock, LockLostError, LockRefusedError
 from redis.backoff import NoBackoff
 from redis.exceptions import LockError, LockNotOwnedError
 from redis.retry import Retry
-from support import PATIENCE, eventually
+from support import PATIENCE, TARGET, eventually
 
 
 def take_turn(lock):
@@ -186,6 +188,20 @@ def test_a_thread_is_one_owner_so_deadlocks_are_seen(server, background):
     assert other.result(PATIENCE) == "finished"
 
 
+def test_a_policy_refuses_with_its_reason_and_a_hold_cap_ends_the_watchdog(server):
+    rules = [{"prefix": "capped", "hold_max_ms": 3000}, {"prefix": "old", "freeze": "moving house"}]
+    module = (TARGET / "policies/rules.wasm").read_bytes()
+    server.call("LOCK.POLICY", "LOAD", "CONFIG", json.dumps({"rules": rules}), module)
+    with pytest.raises(LockRefusedError, match="moving house") as refusal:
+        Lock(server.client(), "old").acquire()
+    assert refusal.value.code == "POLICYDENIED"
+
+    notices = queue.Queue()
+    lock = Lock(server.client(), "capped", timeout=2, on_lost=notices.put)
+    lock.acquire()
+    assert re.search("POLICYDENIED|expired", str(notices.get(timeout=PATIENCE)))
+
+
 def test_bad_requests_fail_at_once(server):
     client = server.client()
     client.set("text", "plain")
@@ -194,7 +210,9 @@ def test_bad_requests_fail_at_once(server):
     with pytest.raises(redis.ResponseError, match=r"(?i)ttl"):
         Lock(client, "job", timeout=-1).acquire()
     with pytest.raises(redis.AuthenticationError):
-        Lock(server.client(username="nobody", password="wrong"), "job").acquire()
+        Lock(
+            server.client(username="nobody", password="wrong", retry=Retry(NoBackoff(), 0)), "job"
+        ).acquire()
     with pytest.raises(ValueError, match="at least one name"):
         Lock(client, [])
     with pytest.raises(ValueError, match="exclude each other"):

@@ -17,7 +17,6 @@ const RELEASE_PATIENCE: Duration = Duration::from_secs(30);
 pub(crate) struct Lease {
     pub request: Request,
     pub token: u64,
-    pub ttl: Duration,
     pub first_renewal: Instant,
     client: Client,
     owner: String,
@@ -26,6 +25,8 @@ pub(crate) struct Lease {
 }
 
 struct State {
+    /// The time left that the server last gave.
+    ttl: Duration,
     deadline: Instant,
     /// Why the last renewal failed.
     trouble: Option<Error>,
@@ -50,11 +51,11 @@ impl Lease {
         Self {
             request,
             token,
-            ttl,
             first_renewal: start + ttl / 3,
             client,
             owner,
             state: Mutex::new(State {
+                ttl,
                 deadline: start + ttl,
                 trouble: None,
                 end: None,
@@ -89,6 +90,10 @@ impl Lease {
         }
     }
 
+    pub fn ttl(&self) -> Duration {
+        self.state().ttl
+    }
+
     pub fn trouble(&self) -> Option<Error> {
         self.state().trouble.clone()
     }
@@ -118,14 +123,15 @@ impl Lease {
 
     fn renew(&self, deadline: Instant) {
         // Leaves time to look for another primary if this one has gone silent.
-        let timeout = (self.ttl / 4)
+        let timeout = (self.ttl() / 4)
             .max(SHORTEST_PAUSE)
             .min(self.client.timeout());
         let command = || self.deadline().ok().map(|_| self.command("RENEW"));
         match self.client.resend(self.name(), timeout, deadline, command) {
             Ok((sent, left_ms)) => {
                 let mut state = self.state();
-                state.deadline = state.deadline.max(sent + Duration::from_millis(left_ms));
+                state.ttl = Duration::from_millis(left_ms);
+                state.deadline = state.deadline.max(sent + state.ttl);
                 state.trouble = None;
             }
             Err(Error::Server { code, detail }) if code == "NOTHELD" => {

@@ -31,3 +31,8 @@ pub use error::{Error, Result};
 pub use owner::{Guard, Owner};
 pub use redis;
 pub use request::Request;
+
+/// Compiles the example in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/clients.md")]
+struct Manual;

@@ -154,9 +154,9 @@ impl Guard {
         self.0.lease.token
     }
 
-    /// The lease as it was granted, which a policy may have changed.
+    /// The lease as it was last granted or renewed, which a policy may have changed.
     pub fn ttl(&self) -> Duration {
-        self.0.lease.ttl
+        self.0.lease.ttl()
     }
 
     /// Until when the lock may be relied on, or [`Error::Lost`]. It does not ask the server.

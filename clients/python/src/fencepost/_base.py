@@ -224,7 +224,7 @@ class BaseLock(ABC):
         except LockError as error:
             if self.raise_on_release_error:
                 raise
-            _log.warning("the lock %r was not held to the end: %r", self.name, error)
+            _log.warning("the lock %r was not held to the end: %r", self.name, str(error))
 
     def _release(self, lease: Lease) -> Steps[None]:
         lease.depth -= 1
