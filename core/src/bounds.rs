@@ -26,8 +26,6 @@ pub const ENDINGS: usize = 1 << 16;
 pub const DEADLOCK_STEPS: usize = 10_000;
 /// Edges that one `DEADLOCK` error spells out.
 pub const DEADLOCK_EDGES: usize = 128;
-/// Calls of `on_nest` for one request: its names times its owner's holds.
-pub const NEST_QUESTIONS: usize = 1 << 15;
 /// Expiries or hand-offs on one name in one step. The rest follow on the next turn.
 pub const BATCH: usize = 256;
 
@@ -38,6 +36,8 @@ pub const CELLS: usize = 1 << 14;
 
 /// Entries that `LOCK.LOG` keeps.
 pub const LOG_ENTRIES: usize = 256;
+/// The text of one of them. A long cycle is cut short.
+pub const LOG_DETAIL_BYTES: usize = 2048;
 /// Names that each ranking of `LOCK.TOP` keeps.
 pub const RANKED_NAMES: usize = 128;
 /// How long a finished wait or hold stays in `LOCK.TOP`.

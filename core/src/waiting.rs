@@ -116,6 +116,19 @@ impl Queue {
         self.line.first().copied()
     }
 
+    pub fn tail(&self) -> Option<Place> {
+        self.line.last().copied()
+    }
+
+    /// No waiter in line has a stricter limit.
+    pub fn strictest(&self) -> Limit {
+        match self.line_by_kind.first() {
+            Some((Kind::Single(limit), _)) => *limit,
+            Some((Kind::Set, _)) => Limit::EXCLUSIVE,
+            None => Limit::SHARED,
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.line.len()
     }
@@ -203,7 +216,7 @@ impl Waiting {
         self.queues.get(&key)
     }
 
-    pub fn queues(&self) -> impl Iterator<Item = (&KeyBuf, &Queue)> {
+    pub fn queues(&self) -> impl ExactSizeIterator<Item = (&KeyBuf, &Queue)> {
         self.queues.iter()
     }
 

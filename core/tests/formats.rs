@@ -170,7 +170,7 @@ fn damaged_node_records_are_refused_or_harmless() {
             assert!(
                 engine
                     .recovery()
-                    .status(START, None)
+                    .status(START)
                     .is_none_or(|status| status.percent <= 100)
             );
         }

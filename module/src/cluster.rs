@@ -1,145 +1,208 @@
-//! What cluster nodes tell each other, so that a slot can move at any moment.
+//! What a cluster's primaries tell the other nodes, so that a slot can move at any moment.
 //!
-//! A free name carries no token with it, and a name under recovery has no key. So each node sends
-//! the others its token clock, which they keep pace with, and its own holdback, which they honour
-//! for any of its slots that they later take.
+//! | Gossip              | Because                              | Whoever hears it                 |
+//! |---------------------|--------------------------------------|----------------------------------|
+//! | Its token clock     | A free name carries no token with it | Keeps pace                       |
+//! | Its own holdback    | A name under recovery has no key     | Honours it for slots it takes    |
+//! | Its unsettled slots | A replica may not know of a move     | Holds them back if it's promoted |
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
 use fencepost_core::recovery::{Holdback, Partitions};
-use fencepost_core::{Instant, KeyBuf, Millis};
+use fencepost_core::{Instant, Key, KeyBuf, Millis};
 
 use crate::ffi::Ctx;
 use crate::node::Node;
+use crate::settings;
+use crate::slots::{Shard, slot_of};
 
-const SLOTS: u16 = 16384;
 /// The pause between messages for each node of the cluster, so that none hears over 100 a second.
 const GOSSIP_PAUSE_MS: u32 = 10;
 
 #[derive(Default)]
 pub struct Cluster {
-    /// The id of the holdback from this node's own restart.
-    pub own_holdback: u64,
-    /// This node's slots, kept up to date only while there is a holdback.
-    pub served: Option<Partitions>,
     /// Awaited names that this round of checks has not reached.
     pub unchecked: Vec<KeyBuf>,
+    /// Set once the server is known to be a primary in a cluster.
+    is_primary: bool,
     next_gossip: Instant,
+    /// Slots into which locks have arrived that a replica may lack.
+    arrivals: BTreeMap<u16, Arrival>,
+    /// Each other primary's last word on its unsettled slots.
+    unsettled: BTreeMap<Vec<u8>, Vec<Unsettled>>,
 }
+
+struct Arrival {
+    leases_end: Instant,
+    /// The replication offset that covers it, once known.
+    offset: Option<u64>,
+}
+
+/// A slot, and for how many milliseconds its leases may run. On the wire, two and four bytes.
+type Unsettled = (u16, u32);
 
 pub fn unique_id() -> u64 {
     RandomState::new().hash_one(std::process::id())
 }
 
-pub fn slot_of(name: &[u8]) -> u16 {
-    let after_brace = name
-        .iter()
-        .position(|&byte| byte == b'{')
-        .map(|open| &name[open + 1..]);
-    let tag =
-        after_brace.and_then(|rest| Some(&rest[..rest.iter().position(|&byte| byte == b'}')?]));
-    crc16::State::<crc16::XMODEM>::calculate(tag.filter(|tag| !tag.is_empty()).unwrap_or(name))
-        % SLOTS
-}
-
-/// The slots of this node's shard. `None` outside a cluster.
-pub fn served_slots(ctx: Ctx<'_>) -> Option<Partitions> {
-    let nodes = ctx
-        .flags()
-        .in_cluster()
-        .then(|| ctx.call(c"CLUSTER", &["NODES"]))?
-        .ok()?;
-    parse_slots(&String::from_utf8_lossy(&nodes))
-}
-
-/// Each line is: id, address, flags, primary's id, four more fields, and then slots.
-fn parse_slots(nodes: &str) -> Option<Partitions> {
-    let mut lines = nodes
-        .lines()
-        .map(|line| line.split(' ').collect::<Vec<_>>())
-        .filter(|line| line.len() >= 8);
-    let myself = lines.clone().find(|line| line[2].contains("myself"))?;
-    let primary = lines.find(|line| line[0] == myself[3]).unwrap_or(myself);
-    let mut slots = Partitions::default();
-    for range in &primary[8..] {
-        // A slot that is being imported, `[slot-<-id]`, may already have had grants here.
-        let range = range
-            .strip_prefix('[')
-            .map_or(*range, |moving| moving.split('-').next().unwrap_or(""));
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        (first.parse().ok()?..=last.parse().ok()?).for_each(|slot| slots.insert(slot));
+fn encode(unsettled: &[Unsettled], node_record: &[u8]) -> Vec<u8> {
+    let mut message = (unsettled.len() as u16).to_le_bytes().to_vec();
+    for (slot, left_ms) in unsettled {
+        message.extend(slot.to_le_bytes().into_iter().chain(left_ms.to_le_bytes()));
     }
-    Some(slots)
+    message.extend(node_record);
+    message
+}
+
+fn decode(message: &[u8]) -> Option<(Vec<Unsettled>, &[u8])> {
+    let (count, rest) = message.split_first_chunk()?;
+    let (slots, node_record) =
+        rest.split_at_checked(usize::from(u16::from_le_bytes(*count)) * 6)?;
+    let read =
+        |&[a, b, left_ms @ ..]: &[u8; 6]| (u16::from_le_bytes([a, b]), u32::from_le_bytes(left_ms));
+    Some((slots.as_chunks().0.iter().map(read).collect(), node_record))
 }
 
 impl Node {
-    pub fn tend_cluster(&mut self, ctx: Ctx<'_>) {
-        if !ctx.flags().in_cluster() {
-            return;
-        }
-        if self.cluster.unchecked.is_empty() {
+    pub fn check_slots_soon(&mut self, ctx: Ctx<'_>) {
+        if ctx.flags().in_cluster() && self.cluster.unchecked.is_empty() {
             self.cluster.unchecked = self.engine.awaited_names().cloned().collect();
-        }
-        if !self.engine.recovery().holdbacks().is_empty() {
-            self.cluster.served = served_slots(ctx);
-        }
-        if self.cluster.next_gossip <= self.now() {
-            self.gossip(ctx);
         }
     }
 
-    pub fn gossip(&mut self, ctx: Ctx<'_>) {
-        if !ctx.flags().in_cluster() {
+    /// A lock has come from another node, by a command whose reply waited for no replica.
+    pub fn note_arrival(&mut self, key: Key<'_>) {
+        let is_at_risk = self.cluster.is_primary && self.site.callers.confirmations.are_needed();
+        let Some((_, leases_end)) = self.engine.deadlines(key).filter(|_| is_at_risk) else {
             return;
-        }
+        };
+        let arrival = self
+            .cluster
+            .arrivals
+            .entry(slot_of(key.name))
+            .or_insert_with(|| {
+                self.cluster.next_gossip = Instant(0);
+                self.chores.do_soon();
+                Arrival {
+                    leases_end,
+                    offset: None,
+                }
+            });
+        *arrival = Arrival {
+            leases_end: leases_end.max(arrival.leases_end),
+            offset: None,
+        };
+    }
+
+    pub fn tend_cluster(&mut self, ctx: Ctx<'_>) {
         let clocks = self.clock.both();
+        let Some(shard) = (self.cluster.next_gossip <= clocks.now)
+            .then(|| Shard::read(ctx))
+            .flatten()
+        else {
+            return;
+        };
+        self.cluster.next_gossip = clocks.now + Millis(GOSSIP_PAUSE_MS * ctx.cluster_size() as u32);
+        self.cluster.is_primary = !shard.is_replica;
+        self.engine
+            .serve_partitions(clocks.now, Some(shard.served()));
+        if shard.is_replica {
+            return self.cluster.arrivals.clear();
+        }
         let reading = self.engine.token_reading(clocks.now);
         // A raised floor must run on here as it will on the others.
         self.engine.keep_pace(clocks.now, reading);
-        let holdbacks = self.engine.recovery().holdbacks().iter();
-        let own = holdbacks.filter(|holdback| holdback.id == self.cluster.own_holdback);
-        ctx.gossip(&Holdback::encode(clocks, reading, own));
-        self.cluster.next_gossip = clocks.now + Millis(GOSSIP_PAUSE_MS * ctx.cluster_size() as u32);
+        let own_id = self.recovery_file.own_holdback.map(|(id, _)| id);
+        let own = self
+            .engine
+            .recovery()
+            .holdbacks()
+            .iter()
+            .filter(|holdback| Some(holdback.id) == own_id);
+        let node_record = Holdback::encode(clocks, reading, own);
+        ctx.gossip(&encode(
+            &self.unsettled_slots(ctx, clocks.now, &shard),
+            &node_record,
+        ));
     }
 
-    pub fn hear_gossip(&mut self, ctx: Ctx<'_>, message: &[u8]) {
+    /// Slots being imported, of which Redis does not tell the source's replicas, and slots whose
+    /// imported locks this node's own replicas have not confirmed.
+    fn unsettled_slots(&mut self, ctx: Ctx<'_>, now: Instant, shard: &Shard) -> Vec<Unsettled> {
+        let (arrivals, replicas) = (
+            &mut self.cluster.arrivals,
+            &mut self.site.callers.confirmations.replicas,
+        );
+        if !arrivals.is_empty() {
+            let head = replicas.poll(ctx, now);
+            let confirmed = replicas.confirmed_offset(settings::sync_replicas());
+            arrivals.retain(|_, arrival| {
+                now < arrival.leases_end && confirmed < *arrival.offset.get_or_insert(head)
+            });
+            replicas.wants_offsets = !arrivals.is_empty();
+        }
+        let importing = shard
+            .importing
+            .iter()
+            .map(|&slot| (slot, self.engine.settings.max_ttl.0));
+        let arrived = arrivals
+            .iter()
+            .map(|(&slot, arrival)| (slot, (arrival.leases_end - now).0.saturating_add(1)));
+        importing.chain(arrived).collect()
+    }
+
+    pub fn hear_gossip(&mut self, ctx: Ctx<'_>, sender: &[u8], message: &[u8]) {
         let clocks = self.clock.both();
-        let Ok((reading, holdbacks)) = Holdback::decode(message, clocks) else {
+        let Some((unsettled, Ok((reading, holdbacks)))) =
+            decode(message).map(|(slots, node)| (slots, Holdback::decode(node, clocks)))
+        else {
             return;
         };
         self.engine.keep_pace(clocks.now, reading);
+        match unsettled.is_empty() {
+            true => self.cluster.unsettled.remove(sender),
+            false => self.cluster.unsettled.insert(sender.into(), unsettled),
+        };
+        if !self.cluster.is_primary {
+            // A replica learns of holdbacks from its primary.
+            return;
+        }
         for mut holdback in holdbacks {
-            if !self.engine.recovery().knows(holdback.id) {
+            if !self.engine.recovery().knows(holdback.id)
+                && let (Some(scope), Some(shard)) = (&mut holdback.scope, Shard::read(ctx))
+            {
                 // The sender may have been replaced while it was down. Slots that are here already
                 // came by a failover, with their leases.
-                self.cluster.served = served_slots(ctx);
-                if let (Some(scope), Some(served)) = (&mut holdback.scope, &self.cluster.served) {
-                    scope.subtract(served);
-                }
+                scope.subtract(&shard.owned);
             }
-            self.engine.learn_holdback(clocks.now, holdback);
+            if self.engine.learn_holdback(clocks.now, holdback) {
+                self.announce_soon();
+            }
         }
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn slots_follow_hash_tags() {
-        assert_eq!(slot_of(b"123456789"), 0x31C3);
-        assert_eq!(slot_of(b"a{123456789}b{c}"), 0x31C3);
-        assert_ne!(slot_of(b"{}123456789"), slot_of(b""));
-    }
-
-    #[test]
-    fn a_replica_serves_its_primarys_slots() {
-        let nodes = "aa h:1@2 master - 0 0 1 connected 0-9 20 [30-<-cc]\n\
-                     bb h:3@4 myself,slave aa 0 0 1 connected\n\
-                     cc h:5@6 master - 0 0 2 connected 10-19 21-16383\n";
-        let slots = parse_slots(nodes).unwrap();
-        let served: Vec<_> = (0..SLOTS).filter(|&slot| slots.contains(slot)).collect();
-        assert_eq!(served, [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 20, 30]);
+    /// On promotion, holds back this shard's unsettled slots, and speaks at once.
+    pub fn take_over_slots(&mut self, ctx: Ctx<'_>) {
+        let Some(shard) = Shard::read(ctx) else {
+            return;
+        };
+        // Redis gives a promoted node its slots only after this event, so they are those last served.
+        let is_at_risk = |(slot, _): &Unsettled| {
+            self.engine.recovery().serves(*slot) && !shard.migrating.contains(slot)
+        };
+        let unsettled = std::mem::take(&mut self.cluster.unsettled)
+            .into_values()
+            .flatten();
+        let (slots, left_ms): (Vec<_>, Vec<_>) = unsettled.filter(is_at_risk).unzip();
+        if let Some(left_ms) = left_ms.into_iter().max().filter(|_| settings::recovery()) {
+            let (now, scope) = (self.now(), Partitions::from_iter(slots));
+            self.engine.learn_holdback(
+                now,
+                Holdback::after_slot_move(unique_id(), scope, now + Millis(left_ms)),
+            );
+            self.log_recovery();
+        }
+        self.cluster.next_gossip = Instant(0);
     }
 }

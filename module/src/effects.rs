@@ -18,24 +18,46 @@ use crate::storage::APPLY;
 /// are written when another name changes, or on drop.
 ///
 /// The context must have the names' database selected, and the gate must be open.
-pub struct Effects<'a> {
-    ctx: Ctx<'a>,
+pub struct Effects<'a, 'k> {
+    ctx: Ctx<'k>,
     site: &'a mut Site,
     now: Instant,
     flags: Flags,
     /// A command with no AOF and no replication backlog need not build records.
     is_unheard: bool,
-    current: Option<Current<'a>>,
-}
-
-struct Current<'a> {
-    db: Db,
-    name: Name<'a>,
-    key: OpenKey<'a>,
-    exists: bool,
-    /// Whether the key should exist, once anything has changed.
+    /// The command's own keys, in order of name, still open from being checked.
+    checked: &'a mut [Opened<'k>],
+    /// Any other key that a hand-off has reached.
+    other: Option<Opened<'k>>,
+    /// Which of `checked` is changing. Past their end, it is `other`.
+    current: usize,
+    /// Whether the current key should exist, once anything has changed.
     is_held: Option<bool>,
     events: SmallVec<[&'static CStr; 2]>,
+}
+
+pub struct Opened<'k> {
+    db: Db,
+    name: Name<'k>,
+    key: OpenKey<'k>,
+    exists: bool,
+}
+
+impl<'k> Opened<'k> {
+    #[inline]
+    pub fn lent(
+        Key { db, name }: Key<'k>,
+        string: Str<'k>,
+        key: OpenKey<'k>,
+        exists: bool,
+    ) -> Self {
+        Self {
+            db,
+            name: Name::Lent(string, name),
+            key,
+            exists,
+        }
+    }
 }
 
 enum Name<'a> {
@@ -61,20 +83,21 @@ impl Name<'_> {
     }
 }
 
-impl<'a> Effects<'a> {
-    pub fn in_background(ctx: Ctx<'a>, site: &'a mut Site, now: Instant) -> Self {
-        Self {
-            ctx,
-            site,
-            now,
-            flags: ctx.flags(),
-            is_unheard: false,
-            current: None,
-        }
+impl<'a, 'k> Effects<'a, 'k> {
+    pub fn in_background(ctx: Ctx<'k>, site: &'a mut Site, now: Instant) -> Self {
+        let mut effects = Self::in_command(ctx, site, now, ctx.flags(), &mut []);
+        effects.is_unheard = false;
+        effects
     }
 
     #[inline]
-    pub fn in_command(ctx: Ctx<'a>, site: &'a mut Site, now: Instant, flags: Flags) -> Self {
+    pub fn in_command(
+        ctx: Ctx<'k>,
+        site: &'a mut Site,
+        now: Instant,
+        flags: Flags,
+        checked: &'a mut [Opened<'k>],
+    ) -> Self {
         let has_backlog = site.callers.confirmations.replicas.may_have_backlog;
         let is_unheard = !(has_backlog || flags.has_aof() || flags.in_cluster());
         Self {
@@ -83,91 +106,92 @@ impl<'a> Effects<'a> {
             now,
             flags,
             is_unheard,
-            current: None,
+            checked,
+            other: None,
+            current: 0,
+            is_held: None,
+            events: SmallVec::new(),
         }
     }
 
-    /// Saves opening again a key that the command has just checked.
     #[inline]
-    pub fn reuse(&mut self, key: Key<'a>, name: Str<'a>, open: OpenKey<'a>, exists: bool) {
-        self.current = Some(Current::new(
-            key.db,
-            Name::Lent(name, key.name),
-            open,
-            exists,
-        ));
+    fn current(&mut self) -> Option<&mut Opened<'k>> {
+        self.checked.get_mut(self.current).or(self.other.as_mut())
     }
 
     #[inline]
     fn write(&mut self) {
-        let Some(Current {
-            db,
-            name,
-            mut key,
-            exists,
-            is_held: Some(is_held),
-            events,
-        }) = self.current.take()
-        else {
+        let opened = self.checked.get_mut(self.current).or(self.other.as_mut());
+        let (Some(opened), Some(is_held)) = (opened, self.is_held.take()) else {
             return;
         };
-        match (exists, is_held) {
-            (false, true) => key.mark(),
-            (true, false) => key.delete(),
+        match (std::mem::replace(&mut opened.exists, is_held), is_held) {
+            (false, true) => opened.key.mark(),
+            (true, false) => opened.key.delete(),
             _ => {}
         }
-        drop(key);
+        let name = opened.name.as_str();
         self.site.keys.is_in_step(Key {
-            db,
-            name: name.bytes(),
+            db: opened.db,
+            name: opened.name.bytes(),
         });
         if self.is_unheard {
             // It goes nowhere, but counts towards the next save.
             self.ctx.replicate_verbatim();
         } else {
             self.ctx
-                .replicate(Target::Both, APPLY, name.as_str(), self.site.record.bytes());
+                .replicate(Target::Both, APPLY, name, self.site.record.bytes());
             self.site.record.clear();
         }
-        self.ctx.signal_modified(name.as_str());
-        events
+        self.ctx.signal_modified(name);
+        self.events
             .iter()
-            .for_each(|event| self.ctx.notify(event, name.as_str()));
+            .for_each(|event| self.ctx.notify(event, name));
+        self.events.clear();
     }
 
     #[inline(never)]
-    fn turn_to(&mut self, key: Key<'_>) {
+    fn turn_to(&mut self, Key { db, name }: Key<'_>) {
         self.write();
-        let name = OwnedStr::new(key.name);
-        let open = self.ctx.open(name.as_str());
-        let exists = !matches!(open.content(), Content::Nothing);
-        self.current = Some(Current::new(key.db, Name::Owned(name), open, exists));
-    }
-}
-
-impl<'a> Current<'a> {
-    #[inline]
-    fn new(db: Db, name: Name<'a>, key: OpenKey<'a>, exists: bool) -> Self {
-        Self {
-            db,
-            name,
-            key,
-            exists,
-            is_held: None,
-            events: SmallVec::new(),
+        self.other = None;
+        let is_next = self
+            .checked
+            .get(self.current + 1)
+            .is_some_and(|next| next.name.bytes() == name);
+        self.current = match is_next {
+            true => self.current + 1,
+            false => (self
+                .checked
+                .binary_search_by(|opened| opened.name.bytes().cmp(name)))
+            .unwrap_or(self.checked.len()),
+        };
+        if self.current == self.checked.len() {
+            let name = OwnedStr::new(name);
+            let key = self.ctx.open(name.as_str());
+            let exists = !matches!(key.content(), Content::Nothing);
+            self.other = Some(Opened {
+                db,
+                name: Name::Owned(name),
+                key,
+                exists,
+            });
         }
     }
 }
 
-impl Drop for Effects<'_> {
+impl Drop for Effects<'_, '_> {
     #[inline]
     fn drop(&mut self) {
         self.write();
     }
 }
 
-impl Outside for Effects<'_> {
+impl Outside for Effects<'_, '_> {
     fn admit(&mut self, _: Db, names: &[Bytes]) -> Admission {
+        if !self.site.keys.suspects.is_empty() {
+            // One of the names may have been deleted or restored, which the chores are about to see.
+            return Admission::Later;
+        }
         // The name being handed on still has its key, so the gate sees a half-moved set as one.
         match self.flags.in_cluster().then(|| gate(self.ctx, names)) {
             None | Some(Gate::Open) => {}
@@ -187,8 +211,7 @@ impl Outside for Effects<'_> {
     #[inline]
     fn changed(&mut self, key: Key<'_>, change: Change<'_>) {
         if self
-            .current
-            .as_ref()
+            .current()
             .is_none_or(|current| current.name.bytes() != key.name)
         {
             self.turn_to(key);
@@ -204,9 +227,19 @@ impl Outside for Effects<'_> {
                 ending, was_last, ..
             } => (!was_last, ending.map(event_for)),
         };
-        if let Some(current) = &mut self.current {
-            current.is_held = Some(is_held);
-            current.events.extend(event);
+        self.is_held = Some(is_held);
+        if let Some(event) = event {
+            self.events.push(event);
+        }
+        if let (
+            Change::Granted(_),
+            Some(Opened {
+                exists: true, key, ..
+            }),
+        ) = (change, self.current())
+        {
+            // An EXPIRE that was meant for an earlier holder must not cut this lease.
+            key.persist();
         }
     }
 

@@ -28,13 +28,15 @@ impl Node {
                 }
             }
             Event::Evicted(name) => self.evicted(ctx, name),
-            Event::Gossip(message) => self.hear_gossip(ctx, message),
+            Event::Gossip { sender, message } => self.hear_gossip(ctx, sender, message),
             Event::Promoted => self.promoted(ctx),
             Event::Demoted => self.demoted(ctx),
             Event::ReplicasChanged => {
                 replicas.may_be_online = true;
                 replicas.may_have_backlog = true;
                 replicas.wants_poll = true;
+                // It tells a replica that has restarted where its catching up ends.
+                self.announce_soon();
             }
             Event::Forked => {
                 replicas.may_have_backlog = true;
@@ -77,7 +79,7 @@ impl Node {
         self.engine.tick(self.clock.both());
         self.site.callers.shrink();
         self.site.callers.confirmations.replicas.wants_poll = true;
-        self.tend_cluster(ctx);
+        self.check_slots_soon(ctx);
         self.chores.stop_timer(ctx);
         self.do_chores(ctx);
     }
@@ -86,9 +88,8 @@ impl Node {
         self.engine.take_over(self.now());
         self.site.callers.confirmations.replicas = Default::default();
         self.finish_loading_policies();
-        self.gossip(ctx);
-        self.loading.announce_node = true;
-        self.chores.do_soon();
+        self.take_over_slots(ctx);
+        self.announce_soon();
     }
 
     fn demoted(&mut self, ctx: Ctx<'_>) {

@@ -17,7 +17,7 @@ use fencepost_core::{Clocks, Db, Instant, Key, KeyBuf, Refusal};
 use hashbrown::HashSet;
 
 use crate::ffi::{self, Content, Ctx, OpenKey, OwnedStr, Scan, Str, Target};
-use crate::gate::{Gate, gate, may_replicate};
+use crate::gate::may_replicate;
 use crate::node::Node;
 use crate::storage::APPLY;
 
@@ -50,6 +50,11 @@ impl Keys {
             self.evicted.remove(&key);
             self.marked_again.remove(&key);
         }
+    }
+
+    /// Whether eviction is why the lock has no key here.
+    pub fn is_keyless(&self, key: Key<'_>) -> bool {
+        self.evicted.contains(&key) && !self.marked_again.contains(&key)
     }
 
     pub fn swap(&mut self, first: Db, second: Db) {
@@ -90,7 +95,7 @@ impl Node {
             Content::Nothing => false,
             Content::OtherType => true,
         };
-        if self.engine.has_lock(key) && (is_overwritten || !self.site.keys.evicted.contains(&key)) {
+        if self.engine.has_lock(key) && (is_overwritten || !self.site.keys.is_keyless(key)) {
             self.site.keys.is_in_step(key);
             match missing {
                 Missing::Deleted => self.engine.deleted(now, key),
@@ -124,6 +129,7 @@ impl Node {
         if let Ok(steps) = record::read(&parcel.record, parcel.read_at) {
             self.engine.apply(parcel.read_at.now, key, &steps);
             self.site.keys.is_in_step(key);
+            self.note_arrival(key);
         }
     }
 
@@ -166,8 +172,8 @@ impl Node {
             // Redis follows this with a DEL, which replicas must not take for an operator's.
             self.replicate_copy(ctx, Target::Both, key, true);
         }
-        // With its slot half moved, a missing key would send the next client to the other node.
-        if ctx.flags().in_cluster() && gate(ctx, &[key.name]) == Gate::Elsewhere {
+        // A slot can start to move at any moment, and would leave a lock with no key behind.
+        if ctx.flags().in_cluster() {
             ctx.open(name).mark();
             self.site.keys.marked_again.insert(key.into());
         }

@@ -16,6 +16,7 @@ mod policy;
 mod recovery;
 mod replicas;
 mod settings;
+mod slots;
 mod storage;
 
 use anyhow::{Result, bail};

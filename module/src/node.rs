@@ -10,11 +10,12 @@ use fencepost_host::Policies;
 use crate::callers::Callers;
 use crate::chores::Chores;
 use crate::clock::Clock;
-use crate::cluster::{self, Cluster};
+use crate::cluster::Cluster;
 use crate::ffi::Ctx;
 use crate::keys::Keys;
 use crate::policy::Loader;
 use crate::recovery::RecoveryFile;
+use crate::slots;
 use crate::storage::Loading;
 
 pub struct Node {
@@ -48,7 +49,7 @@ impl Node {
         let clock = Clock::new();
         let (recovery_file, ledger) = RecoveryFile::open(ctx, clock.both())?;
         Ok(Self {
-            engine: Engine::new(Policies::default(), ledger, cluster::slot_of),
+            engine: Engine::new(Policies::default(), ledger, slots::slot_of),
             site: Site::default(),
             clock,
             chores: Chores::default(),

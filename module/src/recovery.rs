@@ -9,11 +9,12 @@ use std::path::PathBuf;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
 use anyhow::{Context, Result};
-use fencepost_core::Clocks;
 use fencepost_core::recovery::{Evidence, Ledger, Status, Storage};
+use fencepost_core::{Clocks, Token};
 
 use crate::ffi::{self, Ctx};
 use crate::node::Node;
+use crate::slots::Shard;
 use crate::{cluster, settings};
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
@@ -23,6 +24,8 @@ pub struct RecoveryFile {
     /// `None` if it could not be made and `recovery` is off.
     file: Option<File>,
     evidence: Option<Evidence>,
+    /// The id of the holdback from this restart, and the last run's token ceiling.
+    pub own_holdback: Option<(u64, Token)>,
     syncer: Option<SyncSender<()>>,
 }
 
@@ -44,6 +47,7 @@ impl RecoveryFile {
             path,
             file: None,
             evidence,
+            own_holdback: None,
             syncer: None,
         };
         let storage = match this.create_draft() {
@@ -131,13 +135,12 @@ impl Node {
         if let Some(evidence) = self.recovery_file.evidence.take() {
             self.engine.resume_tokens(clocks.now, &evidence);
             if settings::recovery() {
-                self.cluster.own_holdback = cluster::unique_id();
-                self.engine.recover(
-                    clocks.now,
-                    &evidence,
-                    self.cluster.own_holdback,
-                    cluster::served_slots(ctx),
+                let (id, served) = (
+                    cluster::unique_id(),
+                    Shard::read(ctx).map(|shard| shard.served()),
                 );
+                self.recovery_file.own_holdback = Some((id, evidence.token_floor));
+                self.engine.recover(clocks.now, &evidence, id, served);
             }
         }
         self.engine.tick(clocks);
@@ -149,30 +152,33 @@ impl Node {
             ));
         }
         self.tend_cluster(ctx);
-        if let Some(Status {
-            cause,
-            remaining,
-            percent,
-        }) = self.recovery_status()
-        {
-            ffi::warn(&format!(
-                "recovery holds back {percent}% of names for up to {} ms, because {}; see LOCK.RECOVERY",
-                remaining.0,
-                cause.describe()
-            ));
-            self.loading.announce_node = true;
-            self.chores.do_soon();
+        if self.log_recovery() && Shard::read(ctx).is_none_or(|shard| !shard.is_replica) {
+            self.announce_soon();
         }
     }
 
-    pub fn recovery_status(&self) -> Option<Status> {
-        self.engine
-            .recovery()
-            .status(self.now(), self.cluster.served.as_ref())
+    /// Says whether anything is held back.
+    pub fn log_recovery(&self) -> bool {
+        let log = |status: &Status| {
+            ffi::warn(&format!(
+                "recovery holds back {}% of names for up to {} ms, because {}; see LOCK.RECOVERY",
+                status.percent,
+                status.remaining.0,
+                status.cause.describe()
+            ))
+        };
+        self.recovery_status().inspect(log).is_some()
     }
 
-    pub fn end_recovery_locally(&mut self) {
-        self.engine.end_recovery(self.now());
-        ffi::notice("recovery was ended by LOCK.RECOVERY END");
+    pub fn recovery_status(&self) -> Option<Status> {
+        self.engine.recovery().status(self.now())
+    }
+
+    /// A primary's reading that the last run never saw comes after all that the restart lost.
+    pub fn end_recovery_if_caught_up(&mut self, reading: Token) {
+        let own = &mut self.recovery_file.own_holdback;
+        if let Some((id, _)) = own.take_if(|(_, last_seen)| *last_seen < reading) {
+            self.engine.lift_holdback(self.now(), id);
+        }
     }
 }

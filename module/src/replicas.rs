@@ -29,6 +29,8 @@ pub struct Replicas {
     /// of a full sync, whose snapshot has all earlier writes, so a fork sets this.
     pub may_have_backlog: bool,
     pub wants_poll: bool,
+    /// Something other than a reply waits for a confirmation.
+    pub wants_offsets: bool,
 }
 
 impl Default for Replicas {
@@ -38,6 +40,7 @@ impl Default for Replicas {
             may_be_online: true,
             may_have_backlog: true,
             wants_poll: true,
+            wants_offsets: false,
         }
     }
 }
@@ -82,7 +85,8 @@ impl Replicas {
 
     /// Asks replicas for their offsets, if a reply waits or one of them is not yet in sync.
     pub fn ask(&mut self, ctx: Ctx<'_>, reply_waits: bool) {
-        let is_probing = std::mem::take(&mut self.wants_poll) && self.in_sync() < self.online.len();
+        let is_probing = std::mem::take(&mut self.wants_poll)
+            && (self.wants_offsets || self.in_sync() < self.online.len());
         if (reply_waits || is_probing) && may_replicate(ctx) {
             ctx.replicate(
                 Target::Replicas,

@@ -25,7 +25,7 @@ const RESTORED_TOKEN_LEAD: Millis = Millis::MAX;
 pub struct Loading {
     pub is_from_primary: bool,
     pub has_forked: bool,
-    pub announce_node: bool,
+    announce_node: bool,
     /// During a load into a second keyspace, the state that it brought.
     set_aside: Option<Option<Saved>>,
 }
@@ -215,9 +215,18 @@ impl Node {
             self.engine.apply(clocks.now, key, &steps);
         }
         self.mirror(key, &mut open);
+        if steps
+            .iter()
+            .any(|step| matches!(step, Step::Put(hold) if hold.lease.revision == 0))
+        {
+            open.persist();
+        }
         drop(open);
         if steps.last() == Some(&Step::Evicted) && self.engine.has_lock(key) {
             self.site.keys.evicted.insert(key.into());
+        }
+        if ctx.flags().is_primary() {
+            self.note_arrival(key);
         }
         ctx.signal_modified(name);
         Ok(())
@@ -227,9 +236,13 @@ impl Node {
     pub fn apply_state(&mut self, kind: &[u8], record: &[u8]) -> Result<()> {
         match kind {
             _ if self.is_uninstalling => {}
-            b"NODE" => self.learn(Holdback::decode(record, self.clock.both())?),
+            b"NODE" => {
+                let (reading, holdbacks) = Holdback::decode(record, self.clock.both())?;
+                self.end_recovery_if_caught_up(reading);
+                self.learn((reading, holdbacks));
+            }
             b"POLICY" => self.receive_policies(Sources::decode(record)?),
-            b"RESUME" => self.end_recovery_locally(),
+
             _ => anyhow::bail!("it is of an unknown kind"),
         }
         Ok(())
@@ -242,6 +255,11 @@ impl Node {
             OwnedStr::new(kind.as_bytes()).as_str(),
             record,
         );
+    }
+
+    pub fn announce_soon(&mut self) {
+        self.loading.announce_node = true;
+        self.chores.do_soon();
     }
 
     /// Sends on whatever keyless state replicas or a new AOF lack.

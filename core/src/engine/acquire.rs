@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{Engine, HoldBuf};
-use crate::bounds::NEST_QUESTIONS;
+
 use crate::policy::{Ending, Facts, Objection, Policy, Terms};
 use crate::table::Spot;
 use crate::waiting::{Decision, Place, State, Waiter};
@@ -315,10 +315,6 @@ impl<P: Policy> Engine<P> {
             terms: SmallVec::new(),
         };
         let mut rank = i64::MIN;
-        let nested = match self.policy.watches_nesting() {
-            true => self.holdings.of(request.owner).map_or(0, |held| held.len()),
-            false => 0,
-        };
         self.policy.begin(spots.len());
         for spot in spots {
             let facts = Facts {
@@ -332,12 +328,10 @@ impl<P: Policy> Engine<P> {
                 will_wait,
                 ..self.facts(now, spot, request.owner)
             };
-            let offer = match nested {
-                0 => Ok(()),
-                _ => self.check_nesting(&facts, nested * spots.len()),
-            }
-            .and_then(|()| self.policy.on_acquire(&facts))
-            .map_err(|objection| self.note_objection(request.db, &facts, objection))?;
+            let offer = self
+                .check_nesting(&facts)
+                .and_then(|()| self.policy.on_acquire(&facts))
+                .map_err(|objection| self.note_objection(request.db, &facts, objection))?;
 
             let terms = Terms {
                 hold_min: offer.terms.hold_min.min(max_ttl),
@@ -359,15 +353,17 @@ impl<P: Policy> Engine<P> {
         Ok((decision, rank))
     }
 
-    fn check_nesting(&mut self, facts: &Facts<'_>, questions: usize) -> Result<(), Objection> {
-        if questions > NEST_QUESTIONS {
-            return Err(Objection::Denied(format!(
-                "checking lock order would take {questions} comparisons, and the limit is {NEST_QUESTIONS}"
-            )));
+    /// The policy's budget for the request bounds this.
+    #[inline]
+    fn check_nesting(&mut self, facts: &Facts<'_>) -> Result<(), Objection> {
+        if !self.policy.watches_nesting() {
+            return Ok(());
         }
         for held in self.holdings.of(facts.owner).into_iter().flatten() {
             let spot = self.table.spot(held.as_key());
-            if self.live_lease(facts.now, &spot, facts.owner).is_some() {
+            if self.live_lease(facts.now, &spot, facts.owner).is_some()
+                && self.recovery.closed_until(facts.now, &spot).is_none()
+            {
                 self.policy.on_nest(facts, &held.name)?;
             }
         }

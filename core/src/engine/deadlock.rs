@@ -16,8 +16,13 @@ use crate::bounds::{DEADLOCK_EDGES, DEADLOCK_STEPS};
 use crate::crowd::Load;
 use crate::insight::Event;
 use crate::policy::Policy;
-use crate::waiting::Waiter;
+use crate::waiting::{Queue, Waiter};
 use crate::{Answer, Hold, Instant, Key, Outside, Owner, Quoted, Refusal, WaiterId};
+
+/// Looking at a holder is this much cheaper than following an edge.
+const HOLDERS_PER_STEP: usize = 8;
+/// Looking at this many awaited names is cheaper than a search along a long queue.
+const FEW_QUEUES: usize = 256;
 
 /// What one waiter depends on for one name.
 struct Front<'a> {
@@ -92,10 +97,14 @@ impl<P: Policy> Engine<P> {
                 name,
             };
             if !self.waiting.queue(key)?.has_sets()
-                && self.waiting_holders(now, key, steps).is_empty()
+                && self.waiting_holders(now, key, &mut { *steps }).is_empty()
             {
+                *steps = steps.saturating_sub(1);
                 return None;
             }
+        }
+        if self.surely_blocks_nobody(waiter) {
+            return None;
         }
         let (mut suspects, found) = self.gather(now, start, steps);
         if suspects
@@ -110,6 +119,21 @@ impl<P: Policy> Engine<P> {
         suspects
             .contains_key(&start)
             .then(|| describe(&suspects, start))
+    }
+
+    /// A waiter that is last in line, and whose owner holds nothing that others want, is in no cycle.
+    /// That is the usual case on a few hot names, where the queues are long.
+    fn surely_blocks_nobody(&self, waiter: &Waiter) -> bool {
+        let is_last = |key| self.waiting.queue(key).and_then(Queue::tail) == Some(waiter.place);
+        let holds = |key: Key<'_>| {
+            self.table
+                .get(&self.table.spot(key))
+                .is_some_and(|lock| lock.of(Owner(&waiter.owner)).is_some())
+        };
+        let mut awaited = self.waiting.queues();
+        awaited.len() <= FEW_QUEUES.max(2 * waiter.names.len())
+            && waiter.keys().all(is_last)
+            && !awaited.any(|(key, _)| holds(key.as_key()))
     }
 
     /// Everything that `start` depends on, and for each waiter those that depend on it.
@@ -155,8 +179,14 @@ impl<P: Policy> Engine<P> {
         key: Key<'_>,
         steps: &mut usize,
     ) -> Vec<(Hold<'_>, &[WaiterId])> {
-        let Some(lock) = self.table.get(&self.table.spot(key)) else {
-            *steps = steps.saturating_sub(1);
+        *steps = steps.saturating_sub(1);
+        let spot = self.table.spot(key);
+        // Under recovery a name opens by time alone, whatever its holders do.
+        let lock = self
+            .table
+            .get(&spot)
+            .filter(|_| self.recovery.closed_until(now, &spot).is_none());
+        let (Some(lock), Some(queue)) = (lock, self.waiting.queue(key)) else {
             return Vec::new();
         };
         let with_waits = |hold| {
@@ -164,11 +194,24 @@ impl<P: Policy> Engine<P> {
             let waits = self.waiting.of(owner);
             (lease.is_live(now) && !waits.is_empty()).then_some((hold, waits))
         };
+        // It takes as many stuck holders as the strictest limit to keep anybody out, so a few free
+        // ones settle it for a full semaphore.
+        let (load, owners) = (lock.load(), self.waiting.owners());
+        let needed = load.strictest.min(queue.strictest()).0 as usize;
+        let free = lock
+            .holds()
+            .take(HOLDERS_PER_STEP)
+            .filter(|&hold| with_waits(hold).is_none());
+        if load.count - free.count() < needed {
+            return Vec::new();
+        }
         // Either side may be huge, so go through the smaller.
-        let (holders, owners) = (lock.load().count, self.waiting.owners());
-        let most = holders.min(owners.len()).min(*steps);
-        *steps -= most;
-        if holders <= owners.len() {
+        let most = load
+            .count
+            .min(owners.len())
+            .min(*steps * HOLDERS_PER_STEP / 2);
+        *steps -= most / HOLDERS_PER_STEP;
+        if load.count <= owners.len() {
             lock.holds().take(most).filter_map(with_waits).collect()
         } else {
             owners
@@ -199,14 +242,12 @@ fn strike_off(suspects: &mut Suspects<'_>, mut dependants: HashMap<WaiterId, Vec
     }
 }
 
-/// Why this waiter is stuck, on the first name where it is.
+/// Why this waiter is stuck. Holders come first, as they lead more directly round the cycle.
 fn reasons<'a>(suspects: &Suspects<'a>, id: WaiterId) -> Vec<Edge<'a>> {
     let (waiter, fronts) = &suspects[&id];
     let first_stuck = |ids: &[WaiterId]| ids.iter().copied().find(|id| suspects.contains_key(id));
     for &Front {
-        name,
-        ref ahead,
-        ref holders,
+        name, ref holders, ..
     } in fronts
     {
         let stuck = || {
@@ -217,15 +258,24 @@ fn reasons<'a>(suspects: &Suspects<'a>, id: WaiterId) -> Vec<Edge<'a>> {
         let load = stuck().fold(Load::NONE, |load, (hold, _)| {
             load.and(Load::one(hold.lease.limit))
         });
-        let edge = |relation, to| Edge { name, relation, to };
         if !load.admits(waiter.decision.limit) {
-            return stuck().map(|(_, to)| edge("held by", to)).collect();
-        }
-        if let Some(to) = first_stuck(ahead) {
-            return vec![edge("queued behind", to)];
+            return stuck()
+                .map(|(_, to)| Edge {
+                    name,
+                    relation: "held by",
+                    to,
+                })
+                .collect();
         }
     }
-    Vec::new()
+    let behind = |front: &Front<'a>| {
+        Some(Edge {
+            name: front.name,
+            relation: "queued behind",
+            to: first_stuck(&front.ahead)?,
+        })
+    };
+    Vec::from_iter(fronts.iter().find_map(behind))
 }
 
 fn describe(stuck: &Suspects<'_>, start: WaiterId) -> String {

@@ -79,22 +79,33 @@ impl<P: Policy> Engine<P> {
         self.recovery_changed(now);
     }
 
+    /// A replica that has caught up has every lease that its restart lost.
+    pub fn lift_holdback(&mut self, now: Instant, id: u64) {
+        self.recovery.lift(|known| known == id);
+        self.recovery_changed(now);
+    }
+
+    /// Tells recovery which parts of a cluster are this node's.
+    pub fn serve_partitions(&mut self, now: Instant, served: Option<Partitions>) {
+        if self.recovery.serve(served) {
+            self.recovery_changed(now);
+        }
+    }
+
     /// An operator knows that the old holders are gone.
     pub fn end_recovery(&mut self, now: Instant) {
-        if self.recovery.status(now, None).is_some() {
+        if self.recovery.status(now).is_some() {
             self.cut_leases(Token(u64::MAX), |recovery, spot| {
                 recovery.closed_until(now, spot).map(|_| now)
             });
-            self.recovery.lift();
+            self.recovery.lift(|_| true);
             self.recovery_changed(now);
         }
     }
 
     fn recovery_changed(&mut self, now: Instant) {
-        for cell in 0..CELLS {
-            self.table
-                .ledger
-                .hold_back(cell, self.recovery.cell_until(cell));
+        for (cell, until) in self.recovery.cells().into_iter().enumerate() {
+            self.table.ledger.hold_back(cell, until);
         }
         self.waiting.wake_all(now);
     }

@@ -10,7 +10,7 @@ use hdrhistogram::Histogram;
 
 pub(crate) use self::ranking::Ranking;
 pub use self::views::{Blocker, Link, LockView, Rank, RankBy, WaiterView};
-use crate::bounds::LOG_ENTRIES;
+use crate::bounds::{LOG_DETAIL_BYTES, LOG_ENTRIES};
 use crate::{Instant, Key, KeyBuf, Millis, Owner};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,8 +92,10 @@ impl Insight {
         event: Event,
         key: Key<'_>,
         owner: Owner<'_>,
-        detail: String,
+        mut detail: String,
     ) {
+        detail.truncate(detail.floor_char_boundary(LOG_DETAIL_BYTES));
+        detail.shrink_to_fit();
         self.events[event as usize] += 1;
         let id = self.log.front().map_or(0, |newest| newest.id + 1);
         self.log.truncate(LOG_ENTRIES - 1);

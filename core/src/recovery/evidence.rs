@@ -17,7 +17,8 @@ struct Cell {
 }
 
 pub struct Evidence {
-    pub(crate) token_floor: Token,
+    /// No token of the last run is above this.
+    pub token_floor: Token,
     cause: Cause,
     cells: Vec<Cell>,
 }

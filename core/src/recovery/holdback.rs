@@ -12,6 +12,7 @@ pub enum Cause {
     Crash,
     Reboot,
     Damage,
+    SlotMove,
 }
 
 impl Cause {
@@ -20,6 +21,7 @@ impl Cause {
             Self::Crash => "a server restarted without some leases that may still be running",
             Self::Reboot => "a machine restarted with no clean shutdown and may have lost leases",
             Self::Damage => "a server restarted with a damaged recovery file",
+            Self::SlotMove => "a failover interrupted a slot move, so leases may be missing here",
         }
     }
 }
@@ -44,12 +46,28 @@ impl Partitions {
         (self.0.iter().zip(&other.0)).any(|(mine, theirs)| mine & theirs != 0)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = u16> {
+        (0..self.0.len() * 8)
+            .map(|index| index as u16)
+            .filter(|&partition| self.contains(partition))
+    }
+
     pub fn subtract(&mut self, other: &Self) {
         (self.0.iter_mut().zip(&other.0)).for_each(|(mine, theirs)| *mine &= !theirs);
     }
 }
 
-/// The outcome of one restart of one server.
+impl FromIterator<u16> for Partitions {
+    fn from_iter<I: IntoIterator<Item = u16>>(partitions: I) -> Self {
+        let mut all = Self::default();
+        partitions
+            .into_iter()
+            .for_each(|partition| all.insert(partition));
+        all
+    }
+}
+
+/// The outcome of one restart or promotion of one server.
 #[derive(Clone, Debug)]
 pub struct Holdback {
     pub id: u64,
@@ -78,6 +96,14 @@ impl Holdback {
             cause,
             ends: until.iter().copied().max().unwrap_or_default(),
             until,
+        }
+    }
+
+    /// Every name of some partitions, for a node that was promoted while they moved.
+    pub fn after_slot_move(id: u64, scope: Partitions, until: Instant) -> Self {
+        Self {
+            scope: Some(scope),
+            ..Self::new(id, Cause::SlotMove, vec![until; CELLS])
         }
     }
 
@@ -143,6 +169,8 @@ pub struct Status {
 /// Every holdback that this node honours.
 pub struct Recovery {
     holdbacks: Vec<Holdback>,
+    /// What this node serves. `None` is every name.
+    served: Option<Partitions>,
     partition_of: fn(&[u8]) -> u16,
 }
 
@@ -150,6 +178,7 @@ impl Recovery {
     pub(crate) fn new(partition_of: fn(&[u8]) -> u16) -> Self {
         Self {
             holdbacks: Vec::new(),
+            served: None,
             partition_of,
         }
     }
@@ -177,9 +206,44 @@ impl Recovery {
             .filter(|until| now < *until)
     }
 
-    pub(crate) fn cell_until(&self, cell: usize) -> Instant {
-        let each = self.holdbacks.iter().filter_map(|h| h.until.get(cell));
-        each.copied().max().unwrap_or_default()
+    /// Those that touch what this node serves.
+    fn here(&self) -> impl Iterator<Item = &Holdback> + Clone {
+        self.holdbacks.iter().filter(|holdback| {
+            let scopes = holdback.scope.as_ref().zip(self.served.as_ref());
+            !holdback.is_lifted() && scopes.is_none_or(|(scope, served)| scope.overlaps(served))
+        })
+    }
+
+    /// When each cell opens.
+    pub(crate) fn cells(&self) -> Vec<Instant> {
+        self.here()
+            .fold(vec![Instant(0); CELLS], |mut cells, holdback| {
+                (cells.iter_mut().zip(&holdback.until))
+                    .for_each(|(cell, until)| *cell = *until.max(cell));
+                cells
+            })
+    }
+
+    /// Says whether that is news.
+    pub(crate) fn serve(&mut self, served: Option<Partitions>) -> bool {
+        if self.served == served {
+            return false;
+        }
+        // Once a move has been completed, the other node has the leases.
+        for holdback in self
+            .holdbacks
+            .iter_mut()
+            .filter(|h| h.cause == Cause::SlotMove)
+        {
+            if let (Some(scope), Some(served)) = (&mut holdback.scope, &served) {
+                *scope = scope
+                    .iter()
+                    .filter(|&partition| served.contains(partition))
+                    .collect();
+            }
+        }
+        self.served = served;
+        true
     }
 
     /// Takes in a new holdback, or news that a known one was lifted. Says whether it was news.
@@ -196,8 +260,12 @@ impl Recovery {
         true
     }
 
-    pub(crate) fn lift(&mut self) {
-        for holdback in &mut self.holdbacks {
+    pub(crate) fn lift(&mut self, is_over: impl Fn(u64) -> bool) {
+        for holdback in self
+            .holdbacks
+            .iter_mut()
+            .filter(|holdback| is_over(holdback.id))
+        {
             holdback.until = Vec::new();
         }
     }
@@ -210,27 +278,26 @@ impl Recovery {
         self.holdbacks.retain(|holdback| now < holdback.ends);
     }
 
+    pub fn serves(&self, partition: u16) -> bool {
+        self.served
+            .as_ref()
+            .is_none_or(|served| served.contains(partition))
+    }
+
     pub fn knows(&self, id: u64) -> bool {
         self.holdbacks.iter().any(|known| known.id == id)
     }
 
-    /// Of the holdbacks that touch the `served` partitions, or of all.
-    pub fn status(&self, now: Instant, served: Option<&Partitions>) -> Option<Status> {
-        let running = || {
-            self.holdbacks.iter().filter(|holdback| {
-                let scopes = holdback.scope.as_ref().zip(served);
-                let is_here = scopes.is_none_or(|(scope, served)| scope.overlaps(served));
-                is_here && !holdback.is_lifted() && now < holdback.ends
-            })
-        };
-        let last = running().max_by_key(|holdback| holdback.ends)?;
-        let closed = running()
-            .flat_map(|h| &h.until)
-            .filter(|until| now < **until);
+    pub fn status(&self, now: Instant) -> Option<Status> {
+        let last = self
+            .here()
+            .filter(|holdback| now < holdback.ends)
+            .max_by_key(|holdback| holdback.ends)?;
+        let closed = self.cells().into_iter().filter(|until| now < *until);
         Some(Status {
             cause: last.cause,
             remaining: (last.ends - now).max(Millis(1)),
-            percent: (closed.count() * 100).div_ceil(CELLS).min(100),
+            percent: (closed.count() * 100).div_ceil(CELLS),
         })
     }
 }

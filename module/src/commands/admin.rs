@@ -4,7 +4,7 @@ use fencepost_core::bounds::CLOCK_SKEW;
 
 use super::{Call, Outcome};
 use crate::clock::with_wall;
-use crate::ffi::{Reply, Target};
+use crate::ffi::{self, Reply};
 use crate::node::Node;
 use crate::settings;
 
@@ -29,10 +29,19 @@ pub fn recovery_status(node: &mut Node, _: Call<'_>) -> Outcome {
 
 pub fn recovery_end(node: &mut Node, call: Call<'_>) -> Outcome {
     call.require_primary()?;
-    node.end_recovery_locally();
-    node.replicate_state(call.ctx, Target::Both, "RESUME", &[]);
-    node.gossip(call.ctx);
+    node.engine.end_recovery(call.now);
+    node.announce_soon();
+    ffi::notice("recovery was ended by LOCK.RECOVERY END");
     Ok(Reply::OK)
+}
+
+pub fn recovery_help(_: &mut Node, _: Call<'_>) -> Outcome {
+    Ok(Reply::Array(vec![
+        Reply::Status(
+            c"LOCK.RECOVERY STATUS: what is held back after a restart, and for how long.",
+        ),
+        Reply::Status(c"LOCK.RECOVERY END: open those names, once their old holders are gone."),
+    ]))
 }
 
 pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {

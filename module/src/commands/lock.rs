@@ -1,18 +1,19 @@
 //! The lock commands. Each parses, checks its keys, lets the engine decide, and replies.
 
 use fencepost_core::policy::Ending;
-use fencepost_core::{Acquired, Db, Engine, Key, Patience, Refusal};
+use fencepost_core::{Acquired, Db, Engine, Key, Loss, Patience, Refusal};
 use fencepost_host::Policies;
+use smallvec::SmallVec;
 
 use super::words::Words;
 use super::{Call, Error, Outcome};
 use crate::callers::grant_reply;
-use crate::effects::Effects;
+use crate::effects::{Effects, Opened};
 use crate::ffi::Reply;
 use crate::keys::Missing;
 use crate::node::Node;
 
-/// The rest of a command, once its names are read.
+/// The rest of a command, once its names are read. The call's `args` start with those names.
 pub type Body = for<'a> fn(&mut Node, Call<'a>, Db, &'a [&'a [u8]], Words<'a>) -> Outcome;
 
 #[inline(always)]
@@ -26,12 +27,18 @@ pub fn on_name(node: &mut Node, call: Call<'_>, body: Body) -> Outcome {
 #[inline(always)]
 pub fn on_set(node: &mut Node, call: Call<'_>, body: Body) -> Outcome {
     let mut words = Words(call.words);
-    let names = words.names()?;
+    let positions = words.names()?;
     call.require_primary()?;
-    // Redis's own strings no longer line up with the sorted names.
+    let (names, args): (SmallVec<[_; 4]>, SmallVec<[_; 4]>) = positions
+        .iter()
+        .map(|&(name, position)| (name, call.args[position]))
+        .unzip();
     body(
         node,
-        Call { args: &[], ..call },
+        Call {
+            args: &args,
+            ..call
+        },
         call.ctx.db(),
         &names,
         words,
@@ -40,6 +47,9 @@ pub fn on_set(node: &mut Node, call: Call<'_>, body: Body) -> Outcome {
 
 impl Node {
     /// Brings the names' keys and locks into step, and then runs `decide` and its effects.
+    ///
+    /// A key of another type is an error, unless `decide` is about an earlier grant: its holder
+    /// must learn of the loss, and may still release the rest of its set.
     #[inline(always)]
     fn decide<T>(
         &mut self,
@@ -51,24 +61,36 @@ impl Node {
             ..
         }: Call<'_>,
         (db, names): (Db, &[&[u8]]),
-        decide: impl FnOnce(&mut Engine<Policies>, &mut Effects<'_>) -> Result<T, Refusal>,
+        about: About,
+        decide: impl FnOnce(&mut Engine<Policies>, &mut Effects<'_, '_>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let mut checked = None;
-        if let (&[name], Some(&string)) = (names, args.first()) {
+        let mut checked = SmallVec::<[Opened<'_>; 1]>::new();
+        let mut has_other_type = false;
+        for (&name, &string) in names.iter().zip(args) {
             let (key, mut open) = (Key { db, name }, ctx.open(string));
-            let exists = self.reconcile(now, key, &mut open, Missing::Deleted)?;
-            checked = Some((key, string, open, exists));
-        } else {
-            for &name in names {
-                self.reconcile_name(ctx, now, Key { db, name }, Missing::Deleted)?;
+            match self.reconcile(now, key, &mut open, Missing::Deleted) {
+                Ok(exists) => checked.push(Opened::lent(key, string, open, exists)),
+                Err(why) if about == About::Name => return Err(why),
+                Err(why) => {
+                    has_other_type = true;
+                    let effects = &mut Effects::in_background(ctx, &mut self.site, now);
+                    self.engine.turn_away(now, Some(key), &why, effects);
+                }
             }
         }
-        let mut effects = Effects::in_command(ctx, &mut self.site, now, flags);
-        if let Some((key, string, open, exists)) = checked {
-            effects.reuse(key, string, open, exists);
+        let mut effects = Effects::in_command(ctx, &mut self.site, now, flags, &mut checked);
+        let decided = decide(&mut self.engine, &mut effects);
+        match decided {
+            Err(Refusal::NotHeld(Loss::Unknown)) if has_other_type => Err(Refusal::WrongType),
+            decided => decided,
         }
-        decide(&mut self.engine, &mut effects)
     }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum About {
+    Name,
+    Grant,
 }
 
 pub fn acquire<'a>(
@@ -94,7 +116,7 @@ pub fn acquire<'a>(
             "OOM command not allowed when held locks fill 'maxmemory'.".into(),
         ));
     }
-    let acquired = node.decide(call, (db, names), |engine, effects| {
+    let acquired = node.decide(call, (db, names), About::Name, |engine, effects| {
         engine.acquire(now, &request, effects)
     })?;
     let callers = &mut node.site.callers;
@@ -131,7 +153,7 @@ pub fn renew<'a>(
         .then(|| words.millis("TTL", 1))
         .transpose()?;
     words.end()?;
-    let left = node.decide(call, (db, names), |engine, effects| {
+    let left = node.decide(call, (db, names), About::Grant, |engine, effects| {
         engine.renew(call.now, (db, names), (owner, token), ttl, effects)
     })?;
     let (reply, confirmations) = (
@@ -155,7 +177,7 @@ pub fn release<'a>(
 ) -> Outcome {
     let (owner, token) = (words.owner()?, words.token()?);
     words.end()?;
-    let released = node.decide(call, (db, names), |engine, effects| {
+    let released = node.decide(call, (db, names), About::Grant, |engine, effects| {
         engine.release(call.now, (db, names), (owner, token), effects)
     })?;
     Ok(Reply::Integer(released.into()))
@@ -169,7 +191,7 @@ pub fn cancel<'a>(
     mut words: Words<'a>,
 ) -> Outcome {
     let (key, owner) = (Key { db, name: names[0] }, words.owner()?);
-    let token = node.decide(call, (db, names), |engine, effects| {
+    let token = node.decide(call, (db, names), About::Name, |engine, effects| {
         Ok(engine.cancel(call.now, key, owner, effects))
     })?;
     Ok(token.map_or(Reply::Nil, |token| {
@@ -186,7 +208,7 @@ pub fn check<'a>(
     mut words: Words<'a>,
 ) -> Outcome {
     let (key, token) = (Key { db, name: names[0] }, words.token()?);
-    let left = node.decide(call, (db, names), |engine, _| {
+    let left = node.decide(call, (db, names), About::Grant, |engine, _| {
         engine.check(call.now, key, token)
     })?;
     node.site.callers.confirmations.told(token);
@@ -201,7 +223,7 @@ pub fn revoke<'a>(
     mut words: Words<'a>,
 ) -> Outcome {
     let (key, token) = (Key { db, name: names[0] }, words.token()?);
-    let revoked = node.decide(call, (db, names), |engine, effects| {
+    let revoked = node.decide(call, (db, names), About::Name, |engine, effects| {
         Ok(engine.revoke(call.now, key, (token, Ending::Revoked), effects))
     })?;
     Ok(Reply::Integer(revoked.into()))

@@ -222,6 +222,14 @@ pub const PUBLIC: &[Command] = &[
                 "admin write slow dangerous",
                 handler!(Keys::None, admin::recovery_end),
             ),
+            command(
+                c"help",
+                c"Lists the subcommands.",
+                2,
+                "allow-stale",
+                "slow",
+                handler!(Keys::None, admin::recovery_help),
+            ),
         ],
     ),
     container(

@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, PERMITS, SET_NAMES, TOKENS};
 use fencepost_core::{Db, Limit, Millis, Owner, Patience, Quoted, Request, Token};
 
+use smallvec::SmallVec;
+
 use super::Error;
 
 /// As much of an argument as an error repeats.
@@ -78,15 +80,14 @@ impl<'a> Words<'a> {
         words.ok_or_else(|| Error::new("numkeys is greater than the number of arguments"))
     }
 
-    /// A set of names: sorted, and each once.
-    pub fn names(&mut self) -> Result<Vec<&'a [u8]>, Error> {
-        let mut names = self
-            .counted()?
+    /// A set of names, sorted and each once, with their positions after the count.
+    pub fn names(&mut self) -> Result<SmallVec<[(&'a [u8], usize); 4]>, Error> {
+        let mut names: SmallVec<[_; 4]> = self.counted()?.iter().copied().zip(1..).collect();
+        names
             .iter()
-            .map(|name| check_name(name))
-            .collect::<Result<Vec<_>, _>>()?;
-        names.sort_unstable();
-        names.dedup();
+            .try_for_each(|(name, _)| check_name(name).map(drop))?;
+        names.sort_unstable_by_key(|(name, _)| *name);
+        names.dedup_by_key(|(name, _)| *name);
         Ok(names)
     }
 
@@ -200,6 +201,8 @@ mod tests {
             }
             let mut words = Words(&args);
             let checked = words.names().and_then(|names| {
+                let names: Vec<_> = names.iter().map(|(name, _)| *name).collect();
+
                 let request = words.request(Db(0), &names)?;
                 assert!(names.is_sorted() && names.iter().all(|name| name.len() <= NAME_BYTES));
                 assert!((1..=OWNER_BYTES).contains(&request.owner.0.len()));

@@ -23,7 +23,10 @@ pub enum Event<'a> {
     Timer,
     HungUp(Caller),
     Evicted(Str<'a>),
-    Gossip(&'a [u8]),
+    Gossip {
+        sender: &'a [u8],
+        message: &'a [u8],
+    },
     Promoted,
     Demoted,
     ReplicasChanged,
@@ -209,16 +212,19 @@ extern "C" fn evicted(
 
 extern "C" fn gossip(
     ctx: *mut raw::RedisModuleCtx,
-    _: *const c_char,
+    sender: *const c_char,
     _: u8,
     start: *const u8,
     len: u32,
 ) {
-    // SAFETY: Redis lends `len` bytes for this call.
-    dispatch(
-        ctx,
-        Event::Gossip(unsafe { std::slice::from_raw_parts(start, len as usize) }),
-    );
+    // SAFETY: Redis lends a node's id, and `len` bytes, for this call.
+    let (sender, message) = unsafe {
+        (
+            std::slice::from_raw_parts(sender.cast(), raw::REDISMODULE_NODE_ID_LEN as usize),
+            std::slice::from_raw_parts(start, len as usize),
+        )
+    };
+    dispatch(ctx, Event::Gossip { sender, message });
 }
 
 extern "C" fn info(info: *mut raw::RedisModuleInfoCtx, _for_crash_report: c_int) {

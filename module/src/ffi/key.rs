@@ -81,6 +81,18 @@ impl OpenKey<'_> {
         }
     }
 
+    /// Drops any Redis TTL.
+    #[inline]
+    pub fn persist(&mut self) {
+        const NONE: i64 = raw::REDISMODULE_NO_EXPIRE as i64;
+        // SAFETY: the key is open for writing.
+        unsafe {
+            if api!(RedisModule_GetAbsExpire)(self.key) != NONE {
+                api!(RedisModule_SetAbsExpire)(self.key, NONE);
+            }
+        }
+    }
+
     #[inline]
     pub fn delete(&mut self) {
         // SAFETY: the key is open for writing.
