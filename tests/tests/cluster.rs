@@ -4,7 +4,7 @@
 use std::thread;
 
 use fencepost_tests::{
-    Client, Deployment, Flavor, Holds, Link, Migration, Server, each_flavor, eventually,
+    Client, Deployment, Flavor, Holds, Link, Migration, Server, Traffic, each_flavor, eventually,
 };
 
 fn cluster(flavor: Flavor, replicated: bool) -> Deployment {
@@ -50,6 +50,7 @@ fn automatic_failover_to_a_lagging_replica_loses_no_answered_grant() {
     each_flavor(|flavor| {
         let mut cluster = cluster(flavor, true);
         let holds = Holds::take(&cluster.nodes[0], "{b}");
+        let traffic = Traffic::start(&cluster.nodes[0], "{b}");
         cluster.nodes[0].feed.set(Link::Stalled);
         cluster.nodes[0]
             .call("LOCK.ACQUIRE {b}job alice")
@@ -60,6 +61,7 @@ fn automatic_failover_to_a_lagging_replica_loses_no_answered_grant() {
 
         assert_eq!(cluster.primary_of("{b}"), 3);
         cluster.nodes[3].call("LOCK.ACQUIRE {b}job bob").token();
+        traffic.assert_kept(&cluster.nodes[3]);
         holds.assert_carry_on(&cluster.nodes[3]);
     });
 }

@@ -1,6 +1,6 @@
 //! Failover by real Sentinels, with two replicas of which one lags.
 
-use fencepost_tests::{Holds, Link, Node, Sentinels, Server, each_flavor, eventually};
+use fencepost_tests::{Holds, Link, Node, Sentinels, Server, Traffic, each_flavor, eventually};
 
 #[test]
 fn sentinel_may_promote_the_lagging_replica_and_no_answered_grant_is_lost() {
@@ -16,6 +16,7 @@ fn sentinel_may_promote_the_lagging_replica_and_no_answered_grant_is_lost() {
         let sentinels = Sentinels::watch(&primary, 2);
 
         let holds = Holds::take(&primary, "");
+        let traffic = Traffic::start(&primary, "");
         primary.feed.set(Link::Stalled);
         // The prompt replica has this grant, and that is not enough.
         primary.call("LOCK.ACQUIRE job alice").error("UNCONFIRMED");
@@ -27,6 +28,7 @@ fn sentinel_may_promote_the_lagging_replica_and_no_answered_grant_is_lost() {
         prompt.await_info("master_port", lagging.port());
         lagging.await_info("fencepost_sync_replicas", 1);
         let token = lagging.call("LOCK.ACQUIRE job bob TTL 600000").token();
+        traffic.assert_kept(&lagging);
         holds.assert_carry_on(&lagging);
         let holders = prompt.ok("LOCK.INFO job").field("holders").clone();
         assert_eq!(*holders.items()[0].field("token"), token);
