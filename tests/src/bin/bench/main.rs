@@ -8,6 +8,7 @@ mod pipeline;
 mod recipes;
 mod rig;
 mod sections;
+mod stall;
 mod swarm;
 mod wire;
 

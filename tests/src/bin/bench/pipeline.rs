@@ -8,6 +8,7 @@ use fencepost_tests::{Client, Server};
 
 use crate::recipes::{self, Recipe};
 use crate::rig::{Rig, apart, cpu_time, median, rules_command, take_turns};
+use crate::stall::Stall;
 use crate::wire::{Claim, Command, Connection, Expect};
 
 pub const DEPTH: usize = 64;
@@ -163,16 +164,13 @@ impl Pipeline {
         lane.check(&self.recipe.release)
     }
 
-    /// Takes `count` more locks and keeps them. Returns the time of the slowest batch.
-    pub fn fill(&mut self, count: usize) -> Result<Duration> {
+    /// Takes `count` more locks and keeps them.
+    pub fn fill(&mut self, mut count: usize) -> Result<Stall> {
         self.spinning(|this| {
-            let mut slowest = Duration::ZERO;
-            for done in (0..count).step_by(DEPTH) {
-                let start = Instant::now();
-                this.acquire(DEPTH.min(count - done))?;
-                slowest = slowest.max(start.elapsed());
-            }
-            Ok(slowest)
+            Stall::during(this.server.pid(), || {
+                count -= this.acquire(DEPTH.min(count))?.len();
+                Ok(count > 0)
+            })
         })
     }
 

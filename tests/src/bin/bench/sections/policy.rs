@@ -1,6 +1,6 @@
 //! What the stock policy adds to an acquire, and how long loading it holds up other clients.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use fencepost_tests::Reply;
@@ -8,6 +8,7 @@ use fencepost_tests::Reply;
 use crate::figure::{Figure, grouped};
 use crate::pipeline::{Pipeline, Shape};
 use crate::rig::{Rig, median, rules_command, take_turns};
+use crate::stall::Stall;
 
 const LOADS: usize = 5;
 
@@ -32,72 +33,48 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         Figure::time("Added by the stock policy, 10 rules", added(few)).target(100e-9),
         Figure::time("Added by the stock policy, 1,000 rules", added(many)).target(200e-9),
     ];
-    let mut idle = Vec::new();
     for count in [10, 1000] {
         let loads: Vec<_> = (0..LOADS)
             .map(|_| load(rig, count))
             .collect::<Result<_>>()?;
-        let rules = grouped(count as usize);
-        let of = |read: fn(&Loaded) -> Duration| {
-            median(loads.iter().map(|each| read(each).as_secs_f64()))
+        let of = |read: fn(&Load) -> f64| median(loads.iter().map(read));
+        let stall = Stall {
+            reply: of(|each| each.stall.reply),
+            work: of(|each| each.stall.work),
         };
-        figures.extend([
-            Figure::time(
-                format!("Time to load it, {rules} rules"),
-                of(|each| each.took),
-            ),
-            Figure::time(
-                format!("Slowest reply during the load, {rules} rules"),
-                of(|each| each.slowest),
-            )
-            .target(1e-3),
-        ]);
-        idle.push(of(|each| each.slowest_after));
+        let rules = format!("{} rules", grouped(count as usize));
+        figures.push(Figure::time(
+            format!("Time to load it, {rules}"),
+            of(|each| each.seconds),
+        ));
+        figures.extend(stall.figures(&format!("during the load, {rules}"), 1e-3));
     }
-    figures.push(Figure::time(
-        "Slowest reply in as long a time with no load",
-        median(idle),
-    ));
     Ok(figures)
 }
 
-struct Loaded {
-    took: Duration,
-    slowest: Duration,
-    slowest_after: Duration,
+struct Load {
+    seconds: f64,
+    stall: Stall,
 }
 
 /// Loads the policy while another client locks and unlocks. The server is new, so nothing is cached.
-fn load(rig: Rig, count: u64) -> Result<Loaded> {
+fn load(rig: Rig, count: u64) -> Result<Load> {
     let mut traffic = Pipeline::fencepost(rig.without_policy(""))?;
-    let (mut loader, command) = (traffic.server.client(), rules_command(count)?);
+    let (mut loader, mut command) = (traffic.server.client(), Some(rules_command(count)?));
     traffic.shape(Shape::LONE)?;
     traffic.pairs()?;
 
     let start = Instant::now();
-    loader.send(command);
-    let slowest = traffic.slowest_pair_until(|| loader.has_reply())?;
-    let took = start.elapsed();
+    let stall = Stall::during(traffic.server.pid(), || {
+        if let Some(command) = command.take() {
+            loader.send(command);
+        }
+        let is_loading = !loader.has_reply();
+        traffic.pairs()?;
+        Ok(is_loading)
+    })?;
+    let seconds = start.elapsed().as_secs_f64();
     let reply = loader.read();
     ensure!(!matches!(reply, Reply::Error(_)), "the load got {reply:?}");
-    let slowest_after = traffic.slowest_pair_until(|| start.elapsed() > 2 * took)?;
-    Ok(Loaded {
-        took,
-        slowest,
-        slowest_after,
-    })
-}
-
-impl Pipeline {
-    fn slowest_pair_until(&mut self, done: impl Fn() -> bool) -> Result<Duration> {
-        let mut slowest = Duration::ZERO;
-        loop {
-            let start = Instant::now();
-            self.pairs()?;
-            slowest = slowest.max(start.elapsed());
-            if done() {
-                return Ok(slowest);
-            }
-        }
-    }
+    Ok(Load { seconds, stall })
 }

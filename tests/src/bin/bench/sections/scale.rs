@@ -9,6 +9,7 @@ use crate::figure::Figure;
 use crate::pipeline::{DEPTH, Pipeline, cpu_per_pair};
 use crate::recipes;
 use crate::rig::{Rig, apart, median, take_turns};
+use crate::stall::Stall;
 use crate::swarm::{Load, Swarm};
 
 const MILLION: usize = 1_000_000;
@@ -29,24 +30,22 @@ pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
     let sizes = [1000, 10 * MILLION, 10 * MILLION];
     let mut stalls = Vec::new();
     for (each, size) in contenders.iter_mut().zip(sizes) {
-        stalls.push(each.fill(size)?.as_secs_f64());
+        stalls.push(each.fill(size)?);
     }
     let [small, large, peer] = cpu_per_pair(&mut contenders, 21)?;
     for (each, size) in contenders.iter().zip(sizes) {
         ensure_holds(&each.server, size)?;
     }
-    let (cost, growth) = (
-        "CPU per pair beside ten million locks",
-        "Slowest batch of 64 on the way there",
-    );
+    let cost = || Figure::time("CPU per pair beside ten million locks", large);
     let mut figures = vec![
-        Figure::time(cost, large)
-            .against("Beside a thousand", small)
-            .target(0.5),
-        Figure::time(cost, large).against(recipes::set_nx_label(rig.flavor), peer),
-        Figure::time(growth, stalls[1]).target(STALL),
-        Figure::time(growth, stalls[1]).against("SET NX PX", stalls[2]),
+        cost().against("Beside a thousand", small).target(0.5),
+        cost().against(recipes::set_nx_label(rig.flavor), peer),
     ];
+    figures.extend(stalls[1].figures("on the way there", STALL));
+    figures.push(
+        Figure::time("Slowest reply on the way there", stalls[1].reply)
+            .against("SET NX PX", stalls[2].reply),
+    );
     for command in ["LOCK.TOP BY hold", "LOCK.DOCTOR", "INFO fencepost"] {
         let times = (0..9).map(|_| {
             let start = Instant::now();
@@ -100,25 +99,23 @@ pub fn sweep(rig: Rig) -> Result<Vec<Figure>> {
         deadline.saturating_duration_since(Instant::now() + Duration::from_millis(50)),
     );
 
-    let slowest = apart(pipeline.server.pid(), || {
-        let mut slowest = Duration::ZERO;
-        loop {
-            let start = Instant::now();
+    let pid = pipeline.server.pid();
+    let stall = apart(pid, || {
+        Stall::during(pid, || {
             let left = pipeline.admin.ok("DBSIZE").int();
-            slowest = slowest.max(start.elapsed());
-            if left == 0 {
-                return Ok(slowest);
-            }
             ensure!(
                 deadline.elapsed() < PATIENCE,
                 "{left} ended leases were never swept"
             );
-        }
+            Ok(left > 0)
+        })
     })?;
-    Ok(vec![
-        Figure::time("Slowest reply to another client", slowest.as_secs_f64()).target(STALL),
-        Figure::time("Time until all are gone", deadline.elapsed().as_secs_f64()),
-    ])
+    let mut figures = vec![Figure::time(
+        "Time until all are gone",
+        deadline.elapsed().as_secs_f64(),
+    )];
+    figures.extend(stall.figures("meanwhile", STALL));
+    Ok(figures)
 }
 
 pub fn snapshot(rig: Rig) -> Result<Vec<Figure>> {
