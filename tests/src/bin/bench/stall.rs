@@ -6,14 +6,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use crate::figure::Figure;
-
 /// Seconds, at the worst of many round trips.
 #[derive(Clone, Copy, Default)]
 pub struct Stall {
     /// As the client saw it, with whatever else the machine was doing.
     pub reply: f64,
-    /// The main thread's CPU time from one reply to the next.
+    /// The main thread's CPU time from one reply to the next. Linux updates it when the thread
+    /// sleeps and at each tick, so it is exact only for a server that sleeps between requests.
     pub work: f64,
 }
 
@@ -41,12 +40,5 @@ impl Stall {
                 return Ok(worst);
             }
         }
-    }
-
-    pub fn figures(self, when: &str, target: f64) -> [Figure; 2] {
-        [
-            Figure::time(format!("Slowest reply {when}"), self.reply).target(target),
-            Figure::time(format!("Longest main-thread work {when}"), self.work).target(target),
-        ]
     }
 }

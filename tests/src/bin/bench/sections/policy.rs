@@ -11,6 +11,7 @@ use crate::rig::{Rig, median, rules_command, take_turns};
 use crate::stall::Stall;
 
 const LOADS: usize = 5;
+const STALL: f64 = 1e-3;
 
 pub fn run(rig: Rig) -> Result<Vec<Figure>> {
     let with_rules = |count| {
@@ -38,16 +39,23 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
             .map(|_| load(rig, count))
             .collect::<Result<_>>()?;
         let of = |read: fn(&Load) -> f64| median(loads.iter().map(read));
-        let stall = Stall {
-            reply: of(|each| each.stall.reply),
-            work: of(|each| each.stall.work),
+        let figure = |what: &str, read| {
+            Figure::time(
+                format!("{} rules: {what}", grouped(count as usize)),
+                of(read),
+            )
         };
-        let rules = format!("{} rules", grouped(count as usize));
-        figures.push(Figure::time(
-            format!("Time to load it, {rules}"),
-            of(|each| each.seconds),
-        ));
-        figures.extend(stall.figures(&format!("during the load, {rules}"), 1e-3));
+        figures.extend([
+            figure("time to load", |each| each.seconds),
+            figure("main thread's longest work during a load", |each| {
+                each.stall.work
+            })
+            .target(STALL),
+            figure("slowest acquire and release during a load", |each| {
+                each.stall.reply
+            })
+            .target(STALL),
+        ]);
     }
     Ok(figures)
 }

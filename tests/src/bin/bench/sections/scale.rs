@@ -37,15 +37,13 @@ pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
         ensure_holds(&each.server, size)?;
     }
     let cost = || Figure::time("CPU per pair beside ten million locks", large);
+    let growth = || Figure::time("Slowest batch on the way there", stalls[1].reply);
     let mut figures = vec![
         cost().against("Beside a thousand", small).target(0.5),
         cost().against(recipes::set_nx_label(rig.flavor), peer),
+        growth().target(STALL),
+        growth().against("SET NX PX", stalls[2].reply),
     ];
-    figures.extend(stalls[1].figures("on the way there", STALL));
-    figures.push(
-        Figure::time("Slowest reply on the way there", stalls[1].reply)
-            .against("SET NX PX", stalls[2].reply),
-    );
     for command in ["LOCK.TOP BY hold", "LOCK.DOCTOR", "INFO fencepost"] {
         let times = (0..9).map(|_| {
             let start = Instant::now();
@@ -110,12 +108,10 @@ pub fn sweep(rig: Rig) -> Result<Vec<Figure>> {
             Ok(left > 0)
         })
     })?;
-    let mut figures = vec![Figure::time(
-        "Time until all are gone",
-        deadline.elapsed().as_secs_f64(),
-    )];
-    figures.extend(stall.figures("meanwhile", STALL));
-    Ok(figures)
+    Ok(vec![
+        Figure::time("Slowest reply to the other client", stall.reply).target(STALL),
+        Figure::time("Time until all are gone", deadline.elapsed().as_secs_f64()),
+    ])
 }
 
 pub fn snapshot(rig: Rig) -> Result<Vec<Figure>> {
