@@ -2,10 +2,18 @@
 //!
 //! Leases and waits outlast `PATIENCE`, so nothing here ends by itself during a test.
 
-use crate::{Client, Reply, Server};
+use crate::{Client, Reply, Server, each_flavor, eventually};
 
 /// Milliseconds, for a lease or a wait that must not run out.
 pub const LONG: i64 = 600_000;
+
+/// Runs `test` on a new server of each flavor, on default settings, with a connection to it.
+pub fn each_server(test: impl Fn(&Server, Client) + Sync) {
+    each_flavor(|flavor| {
+        let server = Server::start(flavor);
+        test(&server, server.client());
+    });
+}
 
 impl Client {
     /// Takes a long lease and returns its token. `request` is `name owner [options]`.
@@ -49,7 +57,7 @@ impl Client {
             .call(["LOCK.ACQUIRE", name, owner, "TTL", "20"])
             .token();
         let check = ["LOCK.CHECK", name, &token.to_string()];
-        crate::eventually("the lease ends", || self.call(check).is_error("NOTHELD"));
+        eventually("the lease ends", || self.call(check).is_error("NOTHELD"));
         token
     }
 
@@ -109,7 +117,7 @@ impl Server {
         let (mut client, mut observer) = (self.client(), self.client());
         let id = client.ok("CLIENT ID").int();
         client.send(format!("{command} TTL {LONG} WAIT {LONG}"));
-        crate::eventually(&format!("{command} blocks"), || {
+        eventually(&format!("{command} blocks"), || {
             assert!(
                 !client.has_reply(),
                 "{command} answered {:?}",

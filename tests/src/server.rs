@@ -264,16 +264,22 @@ impl Server {
     /// As `restart`, for a server that may refuse to start.
     #[track_caller]
     pub fn try_restart(&mut self) -> Result<(), ExitStatus> {
+        self.launch();
+        wait_for("the server starts", || match self.exit_status() {
+            Some(status) => Some(Err(status)),
+            None => self.has_loaded().then_some(Ok(())),
+        })
+    }
+
+    /// As `restart`, without waiting for anything.
+    #[track_caller]
+    pub fn launch(&mut self) {
         self.kill();
         self.process = Some(
             self.command()
                 .spawn()
                 .expect("start the server (`make setup` installs it)"),
         );
-        wait_for("the server starts", || match self.exit_status() {
-            Some(status) => Some(Err(status)),
-            None => self.has_loaded().then_some(Ok(())),
-        })
     }
 
     fn has_loaded(&self) -> bool {

@@ -1,6 +1,6 @@
 //! Bad input gets a clear error and changes nothing, and no client can crash the server.
 
-use fencepost_tests::{Client, LONG, Reply, Request, Server, each_flavor};
+use fencepost_tests::{Client, LONG, Reply, Request, Server, each_flavor, each_server};
 use rand::prelude::*;
 
 /// Asserts an `ERR` that mentions `cause`, in any case.
@@ -18,9 +18,7 @@ fn assert_rejected(client: &mut Client, request: impl Request, cause: &str) {
 
 /// Runs `test` beside the lock `held`, whose token it is given, and asserts that nothing changed.
 fn changes_nothing(test: impl Fn(&mut Client, i64) + Sync) {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let token = client.take("held alice");
         test(&mut client, token);
         assert_eq!(client.call("DBSIZE"), 1);
@@ -238,9 +236,7 @@ fn clients_cannot_send_the_replication_command() {
 
 #[test]
 fn damaged_restore_payloads() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         client.take("source alice LIMIT 3");
         client.take("source bob LIMIT 3");
         let payload = client.ok("DUMP source").bytes().to_vec();
@@ -290,9 +286,7 @@ fn random_commands_neither_crash_nor_panic() {
         LOCK.RECOVERY LOCK.DOCTOR LOCK.APPLY LOCK.PROBE DEL SET RENAME MOVE SWAPDB SELECT PEXPIRE";
     const WORDS: &str =
         "0 1 1 1 2 2 2 3 3 -1 TTL QUEUE SHARED LIMIT PRIORITY BY COUNT \0 9007199254740992";
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let mut random = StdRng::seed_from_u64(2);
         let (commands, words) = (COMMANDS.args(), WORDS.args());
         let mut token = String::from("1");

@@ -1,6 +1,6 @@
 //! The module fits in with the server's own tools: introspection, ACLs, configs, events, databases.
 
-use fencepost_tests::{Flavor, Reply, Server, each_flavor};
+use fencepost_tests::{Flavor, Reply, Server, each_flavor, each_server};
 
 /// A call of each command that has keys, and those keys.
 const KEYED: [(&str, &str); 10] = [
@@ -22,9 +22,7 @@ fn texts(list: &Reply) -> Vec<String> {
 
 #[test]
 fn commands_are_documented_and_declare_their_keys() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         for name in texts(&client.ok("COMMAND LIST FILTERBY MODULE fencepost")) {
             let docs = client.ok(["COMMAND", "DOCS", &name]);
             assert!(
@@ -54,9 +52,7 @@ fn commands_are_documented_and_declare_their_keys() {
 
 #[test]
 fn acl_key_patterns_and_command_rules_apply() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         client.ok("ACL SETUSER app on nopass ~w +@all -lock.revoke");
         client.ok("AUTH app any");
         for (call, _) in KEYED {
@@ -71,9 +67,7 @@ fn acl_key_patterns_and_command_rules_apply() {
 
 #[test]
 fn a_user_with_only_the_lock_commands_can_hand_a_lock_on() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.ok("ACL SETUSER app on nopass ~job +lock.acquire +lock.release");
         client.ok("AUTH app any");
         let token = client.take("job alice");
@@ -164,9 +158,7 @@ fn settings_take_effect_and_survive_a_config_rewrite() {
 
 #[test]
 fn a_lock_is_a_key_with_a_type_and_a_size() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         client.ok("SET text data");
         client.take("pool first SHARED");
         assert_eq!(client.call("TYPE pool"), "fencepost");

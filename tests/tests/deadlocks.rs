@@ -1,6 +1,6 @@
 //! The request that closes a cycle of waits fails and names it. No other request does.
 
-use fencepost_tests::{Client, Reply, Server, each_flavor, eventually, wait_for};
+use fencepost_tests::{Client, Reply, Server, each_flavor, each_server, eventually, wait_for};
 
 /// Asserts that `command` closes a cycle through all these owners and locks, and leaves no place.
 #[track_caller]
@@ -15,9 +15,7 @@ fn assert_deadlock(client: &mut Client, command: &str, cycle: &str) {
 
 #[test]
 fn two_owners_in_opposite_orders() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("order:1 alice");
         let stock = client.take("stock:1 bob");
         let mut alice = server.waiter("stock:1 alice");
@@ -37,9 +35,7 @@ fn two_owners_in_opposite_orders() {
 #[test]
 fn a_long_chain_is_a_deadlock_only_once_it_closes() {
     const OWNERS: usize = 40;
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         for n in 0..OWNERS {
             client.take(&format!("L{n:02} O{n:02}"));
         }
@@ -57,9 +53,7 @@ fn a_long_chain_is_a_deadlock_only_once_it_closes() {
 
 #[test]
 fn through_a_shared_hold() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         // A writer needs every reader gone, so a reader outside the cycle does not help.
         client.take("doc:1 outsider SHARED");
         client.take("doc:1 alice SHARED");
@@ -75,9 +69,7 @@ fn through_a_shared_hold() {
 
 #[test]
 fn through_a_set() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("order:1 alice");
         client.take("stock:1 bob");
         let _alice = server.set_waiter("2 spare:1 stock:1 alice");
@@ -89,9 +81,7 @@ fn through_a_set() {
 
 #[test]
 fn through_queue_order() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("doc:1 alice SHARED");
         client.take("index:1 carol");
         let _writer = server.waiter("doc:1 bob");
@@ -107,9 +97,7 @@ fn through_queue_order() {
 
 #[test]
 fn through_a_waiting_set_on_a_free_name() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("order:1 alice");
         let _bob = server.set_waiter("2 order:1 stock:1 bob");
         assert_deadlock(
@@ -122,9 +110,7 @@ fn through_a_waiting_set_on_a_free_name() {
 
 #[test]
 fn through_another_database() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("order:1 alice");
         let _bob = server.waiter("order:1 bob");
         client.ok("SELECT 1");
@@ -142,9 +128,7 @@ fn through_another_database() {
 
 #[test]
 fn a_cycle_that_forms_at_a_grant() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("order:1 holder");
         client.take("stock:1 bob");
         let mut requests = vec![server.waiter("stock:1 alice")];
@@ -170,9 +154,7 @@ fn a_cycle_that_forms_at_a_grant() {
 
 #[test]
 fn a_semaphore_deadlocks_only_when_every_holder_is_stuck() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("pool:1 alice LIMIT 2");
         client.take("pool:1 carol LIMIT 2");
         client.take("order:1 bob");
@@ -189,9 +171,7 @@ fn a_semaphore_deadlocks_only_when_every_holder_is_stuck() {
 
 #[test]
 fn waits_that_meet_without_a_cycle_are_all_served() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let root = client.take("root holder");
         let (left, right) = (client.take("left alice"), client.take("right bob"));
         let mut alice = server.waiter("root alice");
@@ -209,9 +189,7 @@ fn waits_that_meet_without_a_cycle_are_all_served() {
 
 #[test]
 fn a_wait_that_has_ended_is_no_edge() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("order:1 alice");
         client.take("stock:1 bob");
         client.assert_refused("stock:1 alice WAIT 20");
@@ -225,9 +203,7 @@ fn a_wait_that_has_ended_is_no_edge() {
 
 #[test]
 fn the_error_escapes_names_and_owners() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let (name, owner) = ("order\r\n+OK\0tail", "alice\x1b[2J%s");
         client.ok(["LOCK.ACQUIRE", name, owner, "TTL", "600000"]);
         client.take("stock bob");
@@ -243,5 +219,66 @@ fn the_error_escapes_names_and_owners() {
         assert!(!error.contains(char::is_control), "{error:?}");
         assert_eq!(client.call("PING"), "PONG");
         assert!(!server.log().contains(['\x1b', '\0', '\r']));
+    });
+}
+
+#[test]
+fn a_grant_from_stale_data_is_no_edge() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        let token = server.client().take("job alice");
+        server.ok("SAVE");
+        server.ok(format!("LOCK.RENEW job alice {token} TTL 900000"));
+        server.restart();
+        server.client().assert_refused("job alice WAIT 50");
+    });
+}
+
+#[test]
+fn a_short_cycle_is_found_among_thousands_of_readers_and_waiters() {
+    each_server(|_, mut client| {
+        client.take("elsewhere holder");
+        client
+            .pipeline((0..5000).map(|n| format!("LOCK.ACQUIRE doc:1 reader{n} SHARED TTL 600000")));
+        client.pipeline((0..5000).map(|n| format!("LOCK.ACQUIRE elsewhere w{n} QUEUE 600000")));
+        client.take("index:1 bob");
+        client.assert_refused("index:1 reader0 QUEUE 600000");
+        assert_deadlock(
+            &mut client,
+            "LOCK.ACQUIRE doc:1 bob QUEUE 600000",
+            "bob reader0 doc:1 index:1",
+        );
+    });
+}
+
+#[test]
+fn a_long_queue_of_sets_does_not_crowd_the_cycle_out_of_the_error() {
+    each_server(|_, mut client| {
+        client.take("stock:1 alice");
+        client.pipeline(
+            (0..200).map(|n| format!("LOCK.MACQUIRE 2 order:1 stock:1 w{n} QUEUE 600000")),
+        );
+        client.take("index:1 bob");
+        client.assert_refused("index:1 alice QUEUE 600000");
+        assert_deadlock(
+            &mut client,
+            "LOCK.ACQUIRE order:1 bob QUEUE 600000",
+            "alice bob order:1 stock:1 index:1",
+        );
+    });
+}
+
+#[test]
+fn the_log_keeps_only_the_start_of_a_huge_cycle() {
+    each_server(|_, mut client| {
+        let name = |n: usize| format!("{:01024}", n % 50);
+        for n in 0..50 {
+            client.take(&format!("{} {n}", name(n)));
+        }
+        let replies = client
+            .pipeline((0..50).map(|n| format!("LOCK.ACQUIRE {} {n} QUEUE 600000", name(n + 1))));
+        replies[49].error("DEADLOCK");
+        let logged = client.ok("LOCK.LOG").column("detail")[0].len();
+        assert!(logged <= 4096, "{logged} bytes in one entry");
     });
 }

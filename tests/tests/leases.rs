@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use fencepost_tests::{LONG, Reply, Server, each_flavor, eventually};
+use fencepost_tests::{LONG, Reply, Server, each_flavor, each_server, eventually};
 
 #[test]
 fn a_lock_has_one_holder_at_a_time_in_both_protocols() {
@@ -54,9 +54,7 @@ fn keywords_take_any_case_and_order() {
 
 #[test]
 fn renewal_extends_and_never_shortens() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let token = client.call("LOCK.ACQUIRE job alice TTL 100000").token();
         let renew = format!("LOCK.RENEW job alice {token}");
         let check = format!("LOCK.CHECK job {token}");
@@ -78,9 +76,7 @@ fn renewal_extends_and_never_shortens() {
 
 #[test]
 fn a_renewed_lease_outlives_its_first_deadline() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         // A script does both steps at once, so a slow machine cannot lose the short lease.
         let script = "local token = redis.call('LOCK.ACQUIRE', KEYS[1], 'alice', 'TTL', 1000)[1]
                       redis.call('LOCK.RENEW', KEYS[1], 'alice', token, 'TTL', 600000)
@@ -93,9 +89,7 @@ fn a_renewed_lease_outlives_its_first_deadline() {
 
 #[test]
 fn only_the_holder_with_its_token_renews_or_releases() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         for verb in ["RENEW", "RELEASE"] {
             client
@@ -120,9 +114,7 @@ fn only_the_holder_with_its_token_renews_or_releases() {
 
 #[test]
 fn a_holder_whose_lease_ran_out_is_told_so_by_every_command() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let stale = client.take_and_lose("job", "alice");
         client
             .call(format!("LOCK.RENEW job alice {stale}"))
@@ -145,9 +137,7 @@ fn a_holder_whose_lease_ran_out_is_told_so_by_every_command() {
 
 #[test]
 fn a_lease_is_not_cut_short_and_its_key_has_no_native_ttl() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let sent = Instant::now();
         let (_, ttl, waited) = client.call("LOCK.ACQUIRE job alice TTL 300").grant();
         eventually("bob is granted", || {
@@ -160,9 +150,7 @@ fn a_lease_is_not_cut_short_and_its_key_has_no_native_ttl() {
 
 #[test]
 fn check_aborts_a_script_that_it_guards() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let script =
             "redis.call('LOCK.CHECK', KEYS[1], ARGV[1]) return redis.call('INCR', KEYS[2])";
         let token = client.take("job alice");
@@ -176,9 +164,7 @@ fn check_aborts_a_script_that_it_guards() {
 
 #[test]
 fn names_and_owners_are_bytes() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let every_byte: Vec<u8> = (0..=255).collect();
         let longest_name = every_byte.repeat(4);
         let names: [&[u8]; 5] = [b"a", b"a\0b", b"a\0c", b"\r\n+OK\r\n\xff", &longest_name];
@@ -232,5 +218,21 @@ fn contending_clients_never_overlap_and_their_tokens_rise() {
         });
         assert_eq!(server.info_int("fencepost_grants"), 800);
         assert_eq!(server.call("DBSIZE"), 0);
+    });
+}
+
+#[test]
+fn a_native_ttl_on_the_key_does_not_pass_to_the_next_holder() {
+    each_flavor(|flavor| {
+        let server = Server::start(flavor);
+        let replica = server.replica();
+        let mut client = server.client();
+        let token = client.take("job alice");
+        client.ok("EXPIRE job 300");
+        let mut bob = server.waiter("job bob");
+        client.release("job alice", token);
+        assert!(bob.read().token() > token);
+        replica.catch_up(&server);
+        assert_eq!([server.call("TTL job"), replica.call("TTL job")], [-1, -1]);
     });
 }

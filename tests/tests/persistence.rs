@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fencepost_tests::{Scene, Server, each_flavor, eventually};
+use fencepost_tests::{Flavor, Scene, Server, each_flavor, eventually};
 
 const AOF: &str = "--appendonly yes --appendfsync always";
 
@@ -99,7 +99,7 @@ fn a_loaded_lease_still_runs_out() {
 #[test]
 fn a_snapshot_alone_carries_the_locks_to_a_newer_server() {
     each_flavor(|flavor| {
-        let old = Server::start(fencepost_tests::Flavor::Redis70);
+        let old = Server::start(Flavor::Redis70);
         let scene = Scene::set(&old);
         old.ok("SAVE");
         let mut new = Server::builder(flavor).stopped();
@@ -119,10 +119,15 @@ fn a_truncated_snapshot_is_refused_without_a_crash() {
         let snapshot = fs::read(&path).unwrap();
         for twelfths in 2..12 {
             fs::write(&path, &snapshot[..snapshot.len() * twelfths / 12]).unwrap();
-            let status = server
-                .try_restart()
-                .expect_err("it loaded part of a snapshot");
-            assert_eq!(status.code(), Some(1));
+            let earlier = server.log().len();
+            server.launch();
+            // Not its exit: after some cuts, the server's own RDB checker goes on to loop for ever.
+            eventually("the server gives up", || {
+                server.log()[earlier..].contains("Unrecoverable error")
+                    || server
+                        .exit_status()
+                        .is_some_and(|status| status.code() == Some(1))
+            });
         }
     });
 }

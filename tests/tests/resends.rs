@@ -1,15 +1,13 @@
 //! A repeated or late command never frees or shortens a hold that somebody relies on.
 
-use fencepost_tests::{LONG, Reply, Server, each_flavor, eventually};
+use fencepost_tests::{LONG, Reply, each_server, eventually};
 
 /// The options of each kind of lock. Every rule here holds for all of them.
 const KINDS: [&str; 3] = ["", "SHARED", "LIMIT 2"];
 
 #[test]
 fn a_resent_acquire_is_one_grant_and_does_not_extend_it() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         for kind in KINDS {
             let token = server.client().take(&format!("job alice {kind}"));
             let check = format!("LOCK.CHECK job {token}");
@@ -30,9 +28,7 @@ fn a_resent_acquire_is_one_grant_and_does_not_extend_it() {
 
 #[test]
 fn late_copies_for_an_old_grant_leave_the_new_one_untouched() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         for kind in KINDS {
             let request = format!("job alice {kind}");
             let old = client.take(&request);
@@ -54,9 +50,7 @@ fn late_copies_for_an_old_grant_leave_the_new_one_untouched() {
 
 #[test]
 fn a_resent_release_is_told_apart_from_a_lost_lease() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let released = client.take("job alice");
         client.release("job alice", released);
         let lost = client.take_and_lose("job", "alice");
@@ -77,9 +71,7 @@ fn a_resent_release_is_told_apart_from_a_lost_lease() {
 
 #[test]
 fn cancel_drops_a_place_by_owner_alone() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job holder");
         let mut alice = server.waiter("job alice");
         let mut bob = server.waiter("job bob");
@@ -95,9 +87,7 @@ fn cancel_drops_a_place_by_owner_alone() {
 
 #[test]
 fn cancel_tells_a_holder_its_token_and_never_ends_a_hold() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let first = client.take("job holder");
         let _unread = server.waiter("job alice");
         client.release("job holder", first);
@@ -114,9 +104,7 @@ fn cancel_tells_a_holder_its_token_and_never_ends_a_hold() {
 
 #[test]
 fn a_resend_beside_its_open_original_shares_its_place_and_its_answer() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let first = client.take("job holder");
         let mut original = server.waiter("job alice");
         let _bob = server.waiter("job bob");
@@ -131,9 +119,7 @@ fn a_resend_beside_its_open_original_shares_its_place_and_its_answer() {
 
 #[test]
 fn closing_the_original_connection_leaves_the_resend_waiting() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let first = client.take("job holder");
         let original = server.waiter("job alice");
         let _bob = server.waiter("job bob");
@@ -148,9 +134,7 @@ fn closing_the_original_connection_leaves_the_resend_waiting() {
 
 #[test]
 fn a_waiter_that_reconnects_keeps_its_place() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let first = client.take("job holder");
         let original = server.waiter("job alice");
         let _bob = server.waiter("job bob");
@@ -166,9 +150,7 @@ fn a_waiter_that_reconnects_keeps_its_place() {
 
 #[test]
 fn waited_counts_from_the_arrival_of_the_resend() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let first = client.take("job holder");
         let mut original = server.waiter("job alice");
         client.assert_refused("job clock WAIT 200");
@@ -187,9 +169,7 @@ fn waited_counts_from_the_arrival_of_the_resend() {
 
 #[test]
 fn a_set_is_safe_to_resend_at_every_step() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let blocker = client.take("y holder");
         let mut original = server.set_waiter("2 x y alice");
         let mut resend = server.set_waiter("2 y x alice");

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fencepost_tests::{Client, Reply, Server, each_flavor, eventually};
+use fencepost_tests::{Client, Reply, each_server, eventually};
 
 const NAMES: usize = 1_000_000;
 const BATCH: usize = 2_000;
@@ -46,9 +46,7 @@ fn fastest(client: &mut Client, command: &str) -> Duration {
 
 #[test]
 fn a_million_locks_are_viewed_without_a_stall_and_freed_without_a_trace() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let memory_before = client.info_int("used_memory");
         let tokens = for_every_name(
             &mut client,
@@ -82,9 +80,7 @@ fn a_million_locks_are_viewed_without_a_stall_and_freed_without_a_trace() {
 
 #[test]
 fn a_million_locks_expire_without_a_trace() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let memory_before = client.info_int("used_memory");
         for_every_name(
             &mut client,

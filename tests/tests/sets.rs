@@ -3,14 +3,12 @@
 use std::sync::Mutex;
 use std::thread;
 
-use fencepost_tests::{LONG, Reply, Server, each_flavor};
+use fencepost_tests::{LONG, Reply, Server, each_flavor, each_server};
 use rand::prelude::*;
 
 #[test]
 fn a_set_is_granted_whole_under_one_token() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let token = client.take_set("4 z x y x alice");
         assert_eq!(client.call("DBSIZE"), 3);
         assert!(
@@ -33,9 +31,7 @@ fn a_set_is_granted_whole_under_one_token() {
 
 #[test]
 fn the_largest_set_is_handed_on_whole() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let forward: String = (0..1024).map(|n| format!("n{n} ")).collect();
         let backward: String = (0..1024).rev().map(|n| format!("n{n} ")).collect();
         let token = client.take_set(&format!("1024 {forward} alice"));
@@ -55,9 +51,7 @@ fn the_largest_set_is_handed_on_whole() {
 
 #[test]
 fn a_set_that_is_refused_or_gives_up_leaves_nothing() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         client.take("y holder");
         for options in ["", "WAIT 50"] {
             assert_eq!(
@@ -72,9 +66,7 @@ fn a_set_that_is_refused_or_gives_up_leaves_nothing() {
 
 #[test]
 fn a_waiting_set_holds_nothing_and_is_not_starved_by_single_requests() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let (x, y) = (client.take("x first"), client.take("y second"));
         let mut set = server.set_waiter("2 x y alice");
         let mut single = server.waiter("x bob");
@@ -93,9 +85,7 @@ fn a_waiting_set_holds_nothing_and_is_not_starved_by_single_requests() {
 
 #[test]
 fn a_set_that_leaves_the_queue_unblocks_those_behind_it() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("y holder");
 
         let mut set = server.set_waiter("2 x y cancelled");
@@ -119,9 +109,7 @@ fn a_set_that_leaves_the_queue_unblocks_those_behind_it() {
 
 #[test]
 fn a_set_that_lost_a_member_renews_nothing_and_releases_the_rest() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let token = client.take_set("3 x y z alice");
         assert_eq!(client.call(format!("LOCK.REVOKE y {token}")), 1);
         client.take("y bob");
@@ -142,9 +130,7 @@ fn a_set_that_lost_a_member_renews_nothing_and_releases_the_rest() {
 
 #[test]
 fn single_name_commands_act_on_one_member() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let token = client.take_set("3 x y z alice");
         assert_eq!(client.take("x alice"), token);
         client.ok(format!("LOCK.RENEW x alice {token} TTL 900000"));
@@ -165,9 +151,7 @@ fn single_name_commands_act_on_one_member() {
 
 #[test]
 fn a_set_may_not_overlap_its_owners_other_holds() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         client.take("x alice");
         client.take("y alice");
         client.take_set("2 v w alice SHARED");
@@ -190,9 +174,7 @@ fn a_set_may_not_overlap_its_owners_other_holds() {
 
 #[test]
 fn an_expired_set_frees_every_name() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let stale = client.call("LOCK.MACQUIRE 2 x y alice TTL 100").token();
         assert!(client.take_set("2 y x bob WAIT 600000") > stale);
         client
@@ -236,5 +218,33 @@ fn callers_that_ask_for_overlapping_sets_in_any_order_all_finish() {
             }
         });
         assert_eq!(server.call("DBSIZE"), 0);
+    });
+}
+
+#[test]
+fn a_set_with_an_overwritten_member_releases_the_rest() {
+    each_server(|_, mut client| {
+        let token = client.take_set("3 x y z alice");
+        client.ok("SET y data");
+        client
+            .call(format!("LOCK.RENEW y alice {token}"))
+            .error("NOTHELD");
+        client
+            .call(format!("LOCK.MRELEASE 3 x y z alice {token}"))
+            .error("NOTHELD");
+        assert_eq!(client.call("EXISTS x z"), 0);
+        assert_eq!(client.call("GET y"), "data");
+    });
+}
+
+#[test]
+fn handing_a_set_a_deleted_name_does_not_revive_its_holders() {
+    each_server(|server, mut client| {
+        let blocker = client.take("x holder");
+        client.take("y reader SHARED");
+        let mut set = server.set_waiter("2 x y alice SHARED");
+        client.pipeline(["DEL y", &format!("LOCK.RELEASE x holder {blocker}")]);
+        assert!(set.read().token() > blocker);
+        assert_eq!(client.holders("y"), ["alice"]);
     });
 }

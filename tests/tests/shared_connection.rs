@@ -1,6 +1,6 @@
 //! `QUEUE`: a fair place in line for callers that cannot block their connection.
 
-use fencepost_tests::{LONG, Reply, Server, each_flavor, eventually};
+use fencepost_tests::{LONG, Reply, Server, each_flavor, each_server, eventually};
 
 #[test]
 fn two_tasks_on_one_connection_take_turns() {
@@ -26,9 +26,7 @@ fn two_tasks_on_one_connection_take_turns() {
 
 #[test]
 fn the_lease_and_token_start_at_the_claim() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let token = client.take("job alice");
         client.assert_refused("job bob QUEUE 600000 TTL 600000");
         client.release("job alice", token);
@@ -49,9 +47,7 @@ fn the_lease_and_token_start_at_the_claim() {
 
 #[test]
 fn a_place_lapses_unless_its_owner_asks_again() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         client.take("job alice");
         client.pipeline([
             "LOCK.ACQUIRE job keen QUEUE 100",
@@ -66,9 +62,7 @@ fn a_place_lapses_unless_its_owner_asks_again() {
 
 #[test]
 fn an_unclaimed_turn_passes_on_after_at_most_its_ttl() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         client.assert_refused("job absent QUEUE 600000 TTL 100");
         let mut carol = server.waiter("job carol");
@@ -80,9 +74,7 @@ fn an_unclaimed_turn_passes_on_after_at_most_its_ttl() {
 
 #[test]
 fn cancel_gives_up_a_turn_at_once() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         client.assert_refused("job bob QUEUE 600000 TTL 600000");
         let mut carol = server.waiter("job carol");
@@ -94,9 +86,7 @@ fn cancel_gives_up_a_turn_at_once() {
 
 #[test]
 fn a_place_belongs_to_its_owner_and_outlives_the_connection() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("y alice");
         let ask = "LOCK.MACQUIRE 2 x y bob QUEUE 600000 TTL 600000";
         assert_eq!(server.call(ask), Reply::Nil);

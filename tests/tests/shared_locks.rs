@@ -1,12 +1,10 @@
 //! `SHARED` and `LIMIT n`: many holders, each with a lease and a token of its own.
 
-use fencepost_tests::{LONG, Reply, Server, each_flavor};
+use fencepost_tests::{LONG, Reply, each_server};
 
 #[test]
 fn each_reader_has_its_own_grant() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let alice = client.take("doc alice SHARED");
         let bob = client.take("doc bob SHARED");
         assert!(bob > alice);
@@ -27,9 +25,7 @@ fn each_reader_has_its_own_grant() {
 
 #[test]
 fn a_waiting_writer_goes_next_and_then_the_readers_together() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let first = client.take("doc first SHARED");
         let mut writer = server.waiter("doc writer");
         client.assert_refused("doc passer-by SHARED");
@@ -52,9 +48,7 @@ fn a_waiting_writer_goes_next_and_then_the_readers_together() {
 
 #[test]
 fn readers_go_ahead_once_the_writer_before_them_leaves() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let first = client.take("doc first SHARED");
         let mut writer = server.waiter("doc writer");
         let mut reader = server.waiter("doc reader SHARED");
@@ -66,9 +60,7 @@ fn readers_go_ahead_once_the_writer_before_them_leaves() {
 
 #[test]
 fn a_semaphore_admits_its_limit_and_hands_on_one_permit_at_a_time() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let tokens = ["a", "b", "c"].map(|owner| client.take(&format!("pool {owner} LIMIT 3")));
         let mut fourth = server.waiter("pool d LIMIT 3");
         let _fifth = server.waiter("pool e LIMIT 3");
@@ -80,9 +72,7 @@ fn a_semaphore_admits_its_limit_and_hands_on_one_permit_at_a_time() {
 
 #[test]
 fn a_dead_holders_permit_returns_when_its_lease_ends() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("pool alive LIMIT 2");
         let dead = server
             .call("LOCK.ACQUIRE pool dead LIMIT 2 TTL 200")
@@ -94,9 +84,7 @@ fn a_dead_holders_permit_returns_when_its_lease_ends() {
 
 #[test]
 fn the_strictest_limit_among_holders_and_request_applies() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let old = client.take("pool old LIMIT 2");
         client.take("pool new1 LIMIT 3");
         client.assert_refused("pool new2 LIMIT 3");
@@ -112,9 +100,7 @@ fn the_strictest_limit_among_holders_and_request_applies() {
 
 #[test]
 fn a_holder_cannot_change_its_mode() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let kinds = ["", "SHARED", "LIMIT 2", "LIMIT 3"];
         for held in kinds {
             let token = client.take(&format!("doc alice {held}"));
@@ -131,9 +117,7 @@ fn a_holder_cannot_change_its_mode() {
 
 #[test]
 fn shared_sets_overlap_each_other_and_exclude_a_writer() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let alice = client.take_set("2 x y alice SHARED");
         let bob = client.take_set("2 y z bob SHARED");
         let mut writer = server.waiter("y writer");
@@ -147,9 +131,7 @@ fn shared_sets_overlap_each_other_and_exclude_a_writer() {
 #[test]
 fn the_largest_semaphore_fills_and_drains() {
     const PERMITS: usize = 100_000;
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let grants = client.pipeline(
             (0..PERMITS).map(|n| format!("LOCK.ACQUIRE pool {n} LIMIT {PERMITS} TTL {LONG}")),
         );

@@ -2,7 +2,7 @@
 
 use std::time::UNIX_EPOCH;
 
-use fencepost_tests::{LONG, Reply, Server, each_flavor, eventually};
+use fencepost_tests::{Client, LONG, Reply, Server, each_flavor, each_server, eventually};
 
 /// What a waiter is blocked by, as `name reason owner` for each link.
 fn chain(waiter: &Reply) -> Vec<String> {
@@ -21,9 +21,7 @@ fn chain(waiter: &Reply) -> Vec<String> {
 
 #[test]
 fn one_command_shows_who_holds_who_waits_and_why() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("order alice");
         client.take("stock bob");
         client.take("ledger carol");
@@ -72,9 +70,7 @@ fn one_command_shows_who_holds_who_waits_and_why() {
 
 #[test]
 fn info_shows_a_wait_behind_another_waiter() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("doc alice SHARED");
         let _blocked = [server.waiter("doc bob"), server.waiter("doc carol SHARED")];
         let info = client.ok("LOCK.INFO doc");
@@ -87,9 +83,7 @@ fn info_shows_a_wait_behind_another_waiter() {
 
 #[test]
 fn info_names_each_mode_and_bounds_its_lists() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         client.take("doc alice SHARED");
         client.take("pool alice LIMIT 7");
         for (name, mode) in [("nothing", "free"), ("doc", "shared"), ("pool", "limit 7")] {
@@ -106,11 +100,9 @@ fn info_names_each_mode_and_bounds_its_lists() {
 
 #[test]
 fn top_ranks_by_waiters_wait_and_hold() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         assert_eq!(client.call("LOCK.TOP"), Reply::Array(Vec::new()));
-        let pause = |client: &mut fencepost_tests::Client| drop(client.ok("DEBUG SLEEP 0.05"));
+        let pause = |client: &mut Client| drop(client.ok("DEBUG SLEEP 0.05"));
 
         client.take("oldest alice");
         pause(&mut client);
@@ -145,9 +137,7 @@ fn top_ranks_by_waiters_wait_and_hold() {
 
 #[test]
 fn revoke_ends_one_grant_and_its_holder_is_told() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let alice = client.take("pool alice LIMIT 2");
         let bob = client.take("pool bob LIMIT 2");
         let mut carol = server.waiter("pool carol LIMIT 2");
@@ -167,9 +157,7 @@ fn revoke_ends_one_grant_and_its_holder_is_told() {
 
 #[test]
 fn the_log_keeps_what_went_wrong_newest_first() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         client.ok("SELECT 4");
         let token = client.take("fine alice");
         client.release("fine alice", token);
@@ -211,9 +199,7 @@ fn the_log_keeps_what_went_wrong_newest_first() {
 
 #[test]
 fn the_log_and_the_rankings_are_bounded() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.pipeline((0..5000).map(|n| format!("LOCK.ACQUIRE job:{n} alice TTL 5")));
         server.await_info("fencepost_expiries", 5000);
         assert_eq!(client.ok("LOCK.LOG COUNT 1000").items().len(), 256);
@@ -223,9 +209,7 @@ fn the_log_and_the_rankings_are_bounded() {
 
 #[test]
 fn info_counts_events_and_measures_waits_and_holds() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         let mut bob = server.waiter("job bob");
         client.ok(format!("LOCK.RENEW job alice {token}"));

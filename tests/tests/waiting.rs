@@ -2,13 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use fencepost_tests::{LONG, Reply, Server, each_flavor, eventually};
+use fencepost_tests::{LONG, Reply, Server, each_flavor, each_server, eventually};
 
 #[test]
 fn waiters_are_served_in_arrival_order_whatever_their_priority() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let mut last = client.take("job holder");
         let owners: Vec<_> = (0..20).map(|n| format!("w{n}")).collect();
         let waiters: Vec<_> = (0..20)
@@ -29,9 +27,7 @@ fn waiters_are_served_in_arrival_order_whatever_their_priority() {
 
 #[test]
 fn the_releaser_cannot_barge_back_in() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         let mut bob = server.waiter("job bob");
         let replies = client.pipeline([
@@ -47,9 +43,7 @@ fn the_releaser_cannot_barge_back_in() {
 
 #[test]
 fn a_wait_that_runs_out_answers_nil_and_leaves_no_place() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         let token = client.take("job alice");
         let sent = Instant::now();
         client.assert_refused("job bob WAIT 150");
@@ -62,9 +56,7 @@ fn a_wait_that_runs_out_answers_nil_and_leaves_no_place() {
 
 #[test]
 fn a_lease_starts_at_its_grant_and_waited_is_never_overstated() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         let sent = Instant::now();
         let mut bob = server.waiter("job bob");
@@ -85,9 +77,7 @@ fn a_lease_starts_at_its_grant_and_waited_is_never_overstated() {
 
 #[test]
 fn dead_waiters_delay_nobody_and_are_forgotten() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         let doomed: Vec<_> = (0..100)
             .map(|n| server.waiter(&format!("job dead{n}")))
@@ -106,9 +96,7 @@ fn dead_waiters_delay_nobody_and_are_forgotten() {
 
 #[test]
 fn on_an_idle_server_every_end_of_a_hold_wakes_the_waiter() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         for ending in [
             "LOCK.RELEASE job alice TOKEN",
             "LOCK.REVOKE job TOKEN",
@@ -132,9 +120,7 @@ fn on_an_idle_server_every_end_of_a_hold_wakes_the_waiter() {
 
 #[test]
 fn on_an_idle_server_expiry_passes_the_lock_down_the_queue() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let mut last = client.take("job holder");
         let waiters = [1, 2, 3].map(|n| {
             let mut waiter = server.client();
@@ -155,9 +141,7 @@ fn on_an_idle_server_expiry_passes_the_lock_down_the_queue() {
 
 #[test]
 fn a_waiter_is_answered_when_the_lock_is_overwritten() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         client.take("job alice");
         let mut bob = server.waiter("job bob");
         client.ok("SET job data");
@@ -169,9 +153,7 @@ fn a_waiter_is_answered_when_the_lock_is_overwritten() {
 
 #[test]
 fn a_killed_waiter_is_never_granted() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         let mut bob = server.waiter("job bob");
         client.ok("CLIENT KILL TYPE normal SKIPME yes");
@@ -184,9 +166,7 @@ fn a_killed_waiter_is_never_granted() {
 
 #[test]
 fn commands_pipelined_behind_a_wait_run_after_it() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         let mut bob = server.waiter("job bob");
         bob.send("LOCK.CANCEL job bob");
@@ -198,9 +178,7 @@ fn commands_pipelined_behind_a_wait_run_after_it() {
 
 #[test]
 fn nothing_blocks_inside_a_transaction_or_a_script() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|_, mut client| {
         client.take("held alice");
 
         let replies = client.pipeline([
@@ -223,9 +201,7 @@ fn nothing_blocks_inside_a_transaction_or_a_script() {
 
 #[test]
 fn a_release_inside_a_script_hands_the_lock_on() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         let token = client.take("job alice");
         let mut bob = server.waiter("job bob");
         let script = "return redis.call('LOCK.RELEASE', KEYS[1], 'alice', ARGV[1])";
@@ -266,9 +242,7 @@ fn a_full_server_refuses_new_waiters_and_nothing_else() {
 
 #[test]
 fn deleting_a_lock_is_no_way_past_its_queue() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let mut client = server.client();
+    each_server(|server, mut client| {
         for deletion in ["DEL job", "FLUSHALL", "RENAME job leftover"] {
             client.take("job alice");
             let mut bob = server.waiter("job bob");
