@@ -12,23 +12,19 @@ pub struct Sentinels {
 impl Sentinels {
     /// Returns once each Sentinel knows the other two, and `replicas` replicas.
     pub fn watch(primary: &Server, replicas: usize) -> Self {
-        // Until the failover timeout, Sentinel leaves a replica that follows a proxy alone.
-        let config = format!(
-            "sentinel monitor {SERVICE} 127.0.0.1 {} 2\n\
-             sentinel down-after-milliseconds {SERVICE} 3000\n\
-             sentinel failover-timeout {SERVICE} 60000\n",
-            primary.port()
-        );
-        let setup = Server::builder(primary.flavor()).without_module();
-        let servers: Vec<_> = (0..3)
-            .map(|_| {
-                setup
-                    .clone()
-                    .config_file(&config)
-                    .args("--sentinel")
-                    .start()
-            })
-            .collect();
+        let start = |quorum| {
+            // Until the failover timeout, Sentinel leaves a replica that follows a proxy alone.
+            let config = format!(
+                "sentinel monitor {SERVICE} 127.0.0.1 {} {quorum}\n\
+                 sentinel down-after-milliseconds {SERVICE} 3000\n\
+                 sentinel failover-timeout {SERVICE} 60000\n",
+                primary.port()
+            );
+            let setup = Server::builder(primary.flavor()).without_module();
+            setup.config_file(&config).args("--sentinel").start()
+        };
+        // Only the first can reach its quorum and stand. A split vote would cost two timeouts.
+        let servers = Vec::from([2, 4, 4].map(start));
         for sentinel in &servers {
             eventually("Sentinel finds its peers and the replicas", || {
                 let known = sentinel.ok(["SENTINEL", "MASTER", SERVICE]);

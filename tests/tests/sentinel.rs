@@ -25,7 +25,11 @@ fn sentinel_may_promote_the_lagging_replica_and_no_answered_grant_is_lost() {
 
         assert_eq!(sentinels.await_failover(primary.port()), lagging.port());
         // The other replica is ahead of its new primary, and must forget the difference.
-        prompt.await_info("master_port", lagging.port());
+        eventually("the other replica follows", || {
+            // Sentinel closes every connection of a node that it reconfigures.
+            let role = prompt.client().try_call("ROLE");
+            role.is_ok_and(|role| role.items()[2] == i64::from(lagging.port()))
+        });
         lagging.await_info("fencepost_sync_replicas", 1);
         let token = lagging.call("LOCK.ACQUIRE job bob TTL 600000").token();
         traffic.assert_kept(&lagging);
