@@ -16,6 +16,9 @@ pub struct Lease {
     pub terms: Terms,
 }
 
+/// The revision of a lease that was loaded from stale data. No renewal reaches it.
+const DOUBTED: u16 = u16::MAX;
+
 impl Lease {
     /// Whether its owner may still rely on it.
     #[inline]
@@ -34,9 +37,23 @@ impl Lease {
     pub fn until(self, deadline: Instant) -> Self {
         Self {
             deadline,
-            revision: self.revision.wrapping_add(1),
+            revision: self.revision.wrapping_add(1) % DOUBTED,
             ..self
         }
+    }
+
+    /// It may have ended long ago, so it keeps others out but its owner cannot rely on it.
+    pub fn doubted(self, deadline: Instant) -> Self {
+        Self {
+            deadline,
+            revision: DOUBTED,
+            ..self
+        }
+    }
+
+    #[inline]
+    pub fn is_doubted(&self) -> bool {
+        self.revision == DOUBTED
     }
 
     /// What keeps the name closed after this lease, if its terms say so.

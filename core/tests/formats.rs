@@ -35,7 +35,7 @@ const STEPS: [Step<Hold<'_>>; 5] = [
 const RECORD_1: &[u8] = b"\x01\x80\x80\xe2\xc4\xf2\xa2\x99\x03\x00\x01\x02me\x07\x80\x8e\xce\x1c\x05\x64\x02\x03\x04\x05\x06\x03\x08\x02\x02\x08\x04";
 const NODE_1: &[u8] =
     b"\x01\xc0\x84\x9f\xc5\xf2\xa2\x99\x03\x09\x01\x01\x00\x00\xe0\xd4\x03\x01\xef\x45\xe0\xd4\x03";
-const LEDGER_1_HASH: u64 = 15_520_800_150_085_339_089;
+const LEDGER_1_HASH: u64 = 8_357_901_399_181_445_556;
 
 fn acquire(engine: &mut Engine<NoPolicy>, now: Instant, name: &str, ttl_ms: u32) -> Option<Token> {
     let request = Request {

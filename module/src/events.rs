@@ -60,6 +60,9 @@ impl Node {
     #[inline]
     fn before_sleep(&mut self, ctx: Ctx<'_>) {
         self.ensure_started(ctx);
+        if !self.site.keys.delivered.is_empty() {
+            self.adopt_delivered(ctx);
+        }
         self.site
             .callers
             .confirmations

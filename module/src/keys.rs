@@ -32,6 +32,8 @@ pub struct Parcel {
 pub struct Keys {
     /// Names whose keys another command has changed.
     pub suspects: VecDeque<KeyBuf>,
+    /// Names for which a parcel has been read.
+    pub delivered: Vec<KeyBuf>,
     /// Locks that outlive their keys, here or on a replica.
     pub evicted: HashSet<KeyBuf>,
     /// Those of them whose key was put straight back here, so that `MIGRATE` can remove it.
@@ -63,6 +65,7 @@ impl Keys {
             ..key
         };
         self.suspects = self.suspects.drain(..).map(swapped).collect();
+        self.delivered = self.delivered.drain(..).map(swapped).collect();
         self.evicted = self.evicted.drain().map(swapped).collect();
     }
 }
@@ -123,6 +126,24 @@ impl Node {
             &mut ctx.open(OwnedStr::new(key.name).as_str()),
             missing,
         )
+    }
+
+    /// Takes in what has been loaded or restored. After a `RESTORE` this runs before the reply goes
+    /// out, so that the recovery file has the lock before the sender lets go of it.
+    pub fn adopt_delivered(&mut self, ctx: Ctx<'_>) {
+        let now = self.now();
+        for delivered in std::mem::take(&mut self.site.keys.delivered) {
+            let key = delivered.as_key();
+            ctx.select(key.db);
+            let open = &mut ctx.open(OwnedStr::new(key.name).as_str());
+            if let Content::Parcel(_) = open.content() {
+                _ = self.reconcile(now, key, open, Missing::Forgotten);
+            }
+            if self.is_uninstalling {
+                self.engine.forget(now, key);
+                self.mirror(key, open);
+            }
+        }
     }
 
     fn adopt(&mut self, key: Key<'_>, parcel: &Parcel) {

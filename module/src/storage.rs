@@ -70,8 +70,7 @@ pub fn load_lock(io: &Io) -> Result<Parcel> {
                 "its token is far in the future"
             );
         }
-        node.site.keys.suspects.push_back(key.into());
-        node.chores.do_soon();
+        node.site.keys.delivered.push(key.into());
         Ok(parcel)
     })
 }
@@ -167,16 +166,11 @@ impl Node {
             return;
         }
         self.loading.is_from_primary = false;
+        self.adopt_delivered(ctx);
         let now = self.now();
-        for loaded in std::mem::take(&mut self.site.keys.suspects) {
-            let key = loaded.as_key();
-            ctx.select(key.db);
-            let open = &mut ctx.open(OwnedStr::new(key.name).as_str());
-            _ = self.reconcile(now, key, open, Missing::Forgotten);
-            if self.is_uninstalling {
-                self.engine.forget(now, key);
-                self.mirror(key, open);
-            }
+        for deleted in std::mem::take(&mut self.site.keys.suspects) {
+            ctx.select(deleted.db);
+            _ = self.reconcile_name(ctx, now, deleted.as_key(), Missing::Forgotten);
         }
         if ctx.flags().is_primary() {
             self.finish_loading_policies();

@@ -166,12 +166,8 @@ impl<P: Policy> Engine<P> {
         request: &Request<'_>,
         spots: &[Spot<'_>],
     ) -> Result<Option<Grant>, Refusal> {
-        // A grant under recovery is not to be trusted, so its owner waits like anybody else.
-        let trusted = spots
-            .iter()
-            .filter(|spot| self.recovery.closed_until(now, spot).is_none());
-        let held: SmallVec<[Lease; 1]> = trusted
-            .filter_map(|spot| self.live_lease(now, spot, request.owner))
+        let held: SmallVec<[Lease; 1]> = (spots.iter())
+            .filter_map(|spot| self.trusted_lease_of(now, spot, request.owner))
             .collect();
         let Some(first) = held.iter().min_by_key(|lease| lease.deadline) else {
             return Ok(None);
@@ -361,8 +357,9 @@ impl<P: Policy> Engine<P> {
         }
         for held in self.holdings.of(facts.owner).into_iter().flatten() {
             let spot = self.table.spot(held.as_key());
-            if self.live_lease(facts.now, &spot, facts.owner).is_some()
-                && self.recovery.closed_until(facts.now, &spot).is_none()
+            if self
+                .trusted_lease_of(facts.now, &spot, facts.owner)
+                .is_some()
             {
                 self.policy.on_nest(facts, &held.name)?;
             }

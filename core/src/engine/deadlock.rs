@@ -181,18 +181,13 @@ impl<P: Policy> Engine<P> {
     ) -> Vec<(Hold<'_>, &[WaiterId])> {
         *steps = steps.saturating_sub(1);
         let spot = self.table.spot(key);
-        // Under recovery a name opens by time alone, whatever its holders do.
-        let lock = self
-            .table
-            .get(&spot)
-            .filter(|_| self.recovery.closed_until(now, &spot).is_none());
-        let (Some(lock), Some(queue)) = (lock, self.waiting.queue(key)) else {
+        let (Some(lock), Some(queue)) = (self.table.get(&spot), self.waiting.queue(key)) else {
             return Vec::new();
         };
         let with_waits = |hold| {
             let Hold { owner, lease } = hold;
             let waits = self.waiting.of(owner);
-            (lease.is_live(now) && !waits.is_empty()).then_some((hold, waits))
+            (!waits.is_empty() && self.is_trusted(now, &spot, &lease)).then_some((hold, waits))
         };
         // It takes as many stuck holders as the strictest limit to keep anybody out, so a few free
         // ones settle it for a full semaphore.

@@ -99,6 +99,18 @@ impl<P: Policy> Engine<P> {
         lease.is_live(now).then_some(lease)
     }
 
+    /// A lease under recovery still keeps others out, but its owner must treat it as lost.
+    #[inline]
+    fn is_trusted(&self, now: Instant, spot: &Spot<'_>, lease: &Lease) -> bool {
+        lease.is_live(now) && !lease.is_doubted() && self.recovery.closed_until(now, spot).is_none()
+    }
+
+    #[inline]
+    fn trusted_lease_of(&self, now: Instant, spot: &Spot<'_>, owner: Owner<'_>) -> Option<Lease> {
+        self.live_lease(now, spot, owner)
+            .filter(|lease| self.is_trusted(now, spot, lease))
+    }
+
     /// Whether one more holder fits, the queue aside.
     #[inline]
     fn has_room(&self, now: Instant, spot: &Spot<'_>, limit: Limit) -> bool {

@@ -59,7 +59,7 @@ impl<P: Policy> Engine<P> {
             .map(|cell| evidence.stale_leases_end(&self.table.ledger, cell))
             .collect();
         if ends.iter().any(Option::is_some) {
-            self.cut_leases(evidence.token_floor, |_, spot| ends[spot.cell()]);
+            self.doubt_leases(evidence.token_floor, |_, spot| ends[spot.cell()]);
         }
         self.learn_holdback(now, holdback);
     }
@@ -95,7 +95,7 @@ impl<P: Policy> Engine<P> {
     /// An operator knows that the old holders are gone.
     pub fn end_recovery(&mut self, now: Instant) {
         if self.recovery.status(now).is_some() {
-            self.cut_leases(Token(u64::MAX), |recovery, spot| {
+            self.doubt_leases(Token(u64::MAX), |recovery, spot| {
                 recovery.closed_until(now, spot).map(|_| now)
             });
             self.recovery.lift(|_| true);
@@ -110,23 +110,22 @@ impl<P: Policy> Engine<P> {
         self.waiting.wake_all(now);
     }
 
-    /// Brings the deadlines of grants up to `newest` forward to `end_of`, for the sweep to act on.
-    fn cut_leases(
+    /// Doubts the grants up to `newest` on each name for which `end_of` gives a time, and brings
+    /// their deadlines forward to it, for the sweep to act on.
+    fn doubt_leases(
         &mut self,
         newest: Token,
         end_of: impl Fn(&Recovery, &Spot<'_>) -> Option<Instant>,
     ) {
-        let mut cuts = Vec::new();
+        let mut doubts = Vec::new();
         for (key, lock) in self.table.iter() {
             if let Some(end) = end_of(&self.recovery, &self.table.spot(key)) {
-                let too_long = lock
-                    .holds()
-                    .filter(|hold| end < hold.lease.deadline && hold.lease.token <= newest);
-                cuts.extend(too_long.map(|hold| (KeyBuf::from(key), HoldBuf::from(hold), end)));
+                let holds = lock.holds().filter(|hold| hold.lease.token <= newest);
+                doubts.extend(holds.map(|hold| (KeyBuf::from(key), HoldBuf::from(hold), end)));
             }
         }
-        for (key, hold, deadline) in cuts {
-            let lease = hold.lease.until(deadline);
+        for (key, hold, end) in doubts {
+            let lease = hold.lease.doubted(end.min(hold.lease.deadline));
             self.replace_lease(&self.table.spot(key.as_key()), hold.as_hold(), lease);
         }
     }

@@ -210,8 +210,8 @@ impl<P: Policy> Engine<P> {
         token: Token,
     ) -> Result<Lease, Refusal> {
         let hold = self.table.get(spot).and_then(|lock| lock.with_token(token));
-        hold.filter(|hold| hold.lease.is_live(now) && owner.is_none_or(|o| o == hold.owner))
-            .filter(|_| self.recovery.closed_until(now, spot).is_none())
+        hold.filter(|hold| owner.is_none_or(|owner| owner == hold.owner))
+            .filter(|hold| self.is_trusted(now, spot, &hold.lease))
             .map(|hold| hold.lease)
             .ok_or_else(|| Refusal::NotHeld(self.losses(now, &[*spot], owner, token)[0]))
     }
@@ -234,6 +234,7 @@ impl<P: Policy> Engine<P> {
             match ending.map(Loss::from).filter(|loss| *loss != Loss::Unknown) {
                 Some(loss) => loss,
                 None if own.is_some_and(|hold| hold.lease.deadline <= now) => Loss::Expired,
+                None if own.is_some_and(|hold| hold.lease.is_doubted()) => Loss::Recovery,
                 None if self.recovery.closed_until(now, spot).is_some() => Loss::Recovery,
                 None if lock.is_some_and(|l| l.holds().take(2).any(is_anothers)) => {
                     Loss::OtherOwner

@@ -95,10 +95,13 @@ impl Evidence {
         })
     }
 
-    /// When every lease in a cell has surely ended, if the loaded data is known to be stale there.
+    /// Unless the loaded data is proved complete for a cell, when its leases have surely ended.
     pub(crate) fn stale_leases_end(&self, loaded: &Ledger, index: usize) -> Option<Instant> {
         let cell = &self.cells[index];
-        (cell.digest? != loaded.digest(index)).then_some(cell.leased_until)
+        match cell.digest {
+            Some(digest) => (digest != loaded.digest(index)).then_some(cell.leased_until),
+            None => Some(Instant::NEVER),
+        }
     }
 
     /// Holds back each cell whose leases the loaded data, summed up in `loaded`, does not match.

@@ -43,8 +43,6 @@ pub(super) mod word {
     }
 }
 
-/// The ceiling moves this far at a time, so that few grants write it.
-const CEILING_STEP: Millis = Millis(100);
 /// A lease counts as recent for one to two of these.
 const RECENT: Millis = Millis(60_000);
 
@@ -128,8 +126,8 @@ impl Ledger {
     #[inline]
     pub(crate) fn note_token(&mut self, token: Token) {
         if self.ceiling < token {
-            self.ceiling = Token(token.0 + CEILING_STEP.micros());
-            let ceiling_ms = self.ceiling.0.div_ceil(1000);
+            let ceiling_ms = token.0.div_ceil(1000);
+            self.ceiling = Token(ceiling_ms * 1000);
             set(&mut self.storage, word::TOKEN_CEILING, ceiling_ms);
         }
     }

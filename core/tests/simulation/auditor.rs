@@ -38,6 +38,7 @@ impl Wait {
 pub struct Auditor {
     beliefs: BTreeMap<u8, Vec<Belief>>,
     last_token: u64,
+    last_exclusive: BTreeMap<u8, u64>,
     waits: Vec<Wait>,
     arrivals: u64,
 }
@@ -98,6 +99,9 @@ impl Auditor {
             self.beliefs
         );
         for &name in &ask.names {
+            if ask.limit == 1 {
+                self.last_exclusive.insert(name, token);
+            }
             let beliefs = self.beliefs.entry(name).or_default();
             beliefs.retain(|belief| now < belief.until);
             beliefs.push(Belief {
@@ -107,6 +111,18 @@ impl Auditor {
                 until,
             });
         }
+    }
+
+    pub fn resent(&self, ask: &Ask, token: u64) {
+        let is_superseded = |name| {
+            self.last_exclusive
+                .get(name)
+                .is_some_and(|last| token < *last)
+        };
+        assert!(
+            !ask.names.iter().any(is_superseded),
+            "a resend revived {token}"
+        );
     }
 
     pub fn holds(&self, now: u64, token: u64) -> bool {

@@ -176,7 +176,8 @@ impl World {
                 self.grants += 1;
             }
             Ok(Some(resent)) => {
-                assert!(self.has_failed || self.auditor.holds(now.0, resent.token.0))
+                assert!(self.has_failed || self.auditor.holds(now.0, resent.token.0));
+                self.auditor.resent(&ask, resent.token.0);
             }
             Err(Refusal::Deadlock(cycle)) if self.mode == Mode::Calm => {
                 self.auditor.waits(owner, &ask);
