@@ -88,7 +88,7 @@ impl Table {
         self.len
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn spot<'a>(&self, key: Key<'a>) -> Spot<'a> {
         Spot {
             key,
@@ -97,10 +97,14 @@ impl Table {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, spot: &Spot<'_>) -> Option<&Lock> {
         let keyspace = self.keyspaces.get(spot.key.db.0 as usize)?;
-        (keyspace.0.get(spot.shard())?).find(spot.hash, |lock| lock.name() == spot.key.name)
+        let locks = keyspace
+            .0
+            .get(spot.shard())
+            .filter(|locks| !locks.is_empty())?;
+        find(locks, spot)
     }
 
     /// The lock must have neither this owner nor this token.
@@ -112,7 +116,11 @@ impl Table {
         earliest.grant = earliest.grant.min(hold.lease.granted);
 
         let locks = shard_mut(&mut self.keyspaces, spot);
-        match locks.find_mut(spot.hash, |lock| lock.name() == spot.key.name) {
+        let is_it = |lock: &Lock| lock.name() == spot.key.name;
+        match (!locks.is_empty())
+            .then(|| locks.find_mut(spot.hash, is_it))
+            .flatten()
+        {
             Some(lock) => lock.insert(hold),
             None => {
                 let rehash = |lock: &Lock| self.hasher.hash_one(lock.name());
@@ -255,6 +263,10 @@ impl Table {
             })
         })
     }
+}
+
+fn find<'a>(locks: &'a HashTable<Lock>, spot: &Spot<'_>) -> Option<&'a Lock> {
+    locks.find(spot.hash, |lock| lock.name() == spot.key.name)
 }
 
 #[inline]

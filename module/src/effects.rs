@@ -143,7 +143,7 @@ impl<'a, 'k> Effects<'a, 'k> {
                 .replicate(Target::Both, APPLY, name, self.site.record.bytes());
             self.site.record.clear();
         }
-        self.ctx.signal_modified(name);
+        opened.key.signal_modified();
         self.events
             .iter()
             .for_each(|event| self.ctx.notify(event, name));

@@ -215,14 +215,14 @@ impl Node {
         {
             open.persist();
         }
-        drop(open);
+        open.signal_modified();
         if steps.last() == Some(&Step::Evicted) && self.engine.has_lock(key) {
             self.site.keys.evicted.insert(key.into());
         }
         if ctx.flags().is_primary() {
             self.note_arrival(key);
         }
-        ctx.signal_modified(name);
+
         Ok(())
     }
 

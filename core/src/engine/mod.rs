@@ -81,7 +81,7 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn spots<'a>(&self, db: Db, names: &'a [impl AsRef<[u8]>]) -> Spots<'a> {
         let spot = |name: &'a _| {
             let name = AsRef::as_ref(name);

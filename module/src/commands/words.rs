@@ -12,6 +12,9 @@ use super::Error;
 /// As much of an argument as an error repeats.
 const ECHOED_BYTES: usize = 64;
 
+/// A word and its position.
+type Placed<'a> = (&'a [u8], usize);
+
 /// The arguments that are yet to be read.
 pub struct Words<'a>(pub &'a [&'a [u8]]);
 
@@ -81,7 +84,7 @@ impl<'a> Words<'a> {
     }
 
     /// A set of names, sorted and each once, with their positions after the count.
-    pub fn names(&mut self) -> Result<SmallVec<[(&'a [u8], usize); 4]>, Error> {
+    pub fn names(&mut self) -> Result<SmallVec<[Placed<'a>; 4]>, Error> {
         let mut names: SmallVec<[_; 4]> = self.counted()?.iter().copied().zip(1..).collect();
         names
             .iter()

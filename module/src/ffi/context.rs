@@ -190,13 +190,6 @@ impl Ctx<'_> {
         unsafe { api!(RedisModule_ReplicateVerbatim)(self.0) };
     }
 
-    /// Tells `WATCH` and client-side caches.
-    #[inline]
-    pub fn signal_modified(self, name: Str<'_>) {
-        // SAFETY: the context and the string are live.
-        unsafe { api!(RedisModule_SignalModifiedKey)(self.0, name.0) };
-    }
-
     #[inline]
     pub fn notify(self, event: &CStr, name: Str<'_>) {
         let class = raw::REDISMODULE_NOTIFY_MODULE;

@@ -1,6 +1,8 @@
 //! Loading, and the server's events.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, ensure};
 use fencepost_core::{Caller, Db};
@@ -14,6 +16,10 @@ pub(super) const GOSSIP: u8 = 1;
 
 /// Valkey refuses atomic slot migration unless every module sets this.
 const VALKEY_HANDLES_SLOT_MIGRATION: u32 = 1 << 5;
+
+static OPTIONS: AtomicU32 = AtomicU32::new(
+    raw::REDISMODULE_OPTIONS_HANDLE_IO_ERRORS | raw::REDISMODULE_OPTIONS_HANDLE_REPL_ASYNC_LOAD,
+);
 
 #[derive(Clone, Copy)]
 pub enum Event<'a> {
@@ -89,18 +95,29 @@ impl Ctx<'_> {
         Ok(())
     }
 
+    /// Whether closing a key counts as changing it.
+    #[inline]
+    pub(super) fn signal_on_close(self, signals: bool) {
+        let quiet = if signals {
+            0
+        } else {
+            raw::REDISMODULE_OPTION_NO_IMPLICIT_SIGNAL_MODIFIED
+        };
+        // SAFETY: the context is live.
+        unsafe {
+            api!(RedisModule_SetModuleOptions)(self.0, (OPTIONS.load(Relaxed) | quiet) as c_int)
+        };
+    }
+
     /// Registers the data type, and subscribes to every [`Event`].
     pub fn attach(self, saves_node_state: bool) -> Result<()> {
         datatype::register(self, saves_node_state)?;
-        let mut options = raw::REDISMODULE_OPTIONS_HANDLE_IO_ERRORS
-            | raw::REDISMODULE_OPTION_NO_IMPLICIT_SIGNAL_MODIFIED
-            | raw::REDISMODULE_OPTIONS_HANDLE_REPL_ASYNC_LOAD;
         if self.info(c"server").text("valkey_version").is_some() {
-            options |= VALKEY_HANDLES_SLOT_MIGRATION;
+            OPTIONS.fetch_or(VALKEY_HANDLES_SLOT_MIGRATION, Relaxed);
         }
+        self.signal_on_close(false);
         // SAFETY: the context is live, and each callback has the signature that Redis expects.
         unsafe {
-            api!(RedisModule_SetModuleOptions)(self.0, options as c_int);
             api!(RedisModule_RegisterInfoFunc)(self.0, Some(info));
             api!(RedisModule_RegisterClusterMessageReceiver)(self.0, GOSSIP, Some(gossip));
             // Evictions alone: on Valkey, hearing of MOVE would leave its client in the wrong database.

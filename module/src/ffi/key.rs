@@ -19,7 +19,8 @@ pub enum Content<'a> {
 
 pub struct OpenKey<'a> {
     key: *mut raw::RedisModuleKey,
-    _ctx: Ctx<'a>,
+    ctx: Ctx<'a>,
+    is_modified: bool,
 }
 
 /// Taking a free name is no cache miss. Redis 7.0 ignores the last two.
@@ -35,7 +36,11 @@ impl<'a> Ctx<'a> {
         // SAFETY: both are live, and Redis keeps its own reference to the name. Opened for writing,
         // a missing key still gives a handle.
         let key = unsafe { api!(RedisModule_OpenKey)(self.0, name.0, MODE as c_int) };
-        OpenKey { key, _ctx: self }
+        OpenKey {
+            key,
+            ctx: self,
+            is_modified: false,
+        }
     }
 }
 
@@ -81,6 +86,12 @@ impl OpenKey<'_> {
         }
     }
 
+    /// Has `WATCH` and client-side caches told, when the key is closed.
+    #[inline]
+    pub fn signal_modified(&mut self) {
+        self.is_modified = true;
+    }
+
     /// Drops any Redis TTL.
     #[inline]
     pub fn persist(&mut self) {
@@ -103,8 +114,15 @@ impl OpenKey<'_> {
 impl Drop for OpenKey<'_> {
     #[inline]
     fn drop(&mut self) {
+        // Closing can signal the change, and unlike `SignalModifiedKey` it needs no second lookup.
+        if self.is_modified {
+            self.ctx.signal_on_close(true);
+        }
         // SAFETY: it is open, and closed once.
-        unsafe { api!(RedisModule_CloseKey)(self.key) }
+        unsafe { api!(RedisModule_CloseKey)(self.key) };
+        if self.is_modified {
+            self.ctx.signal_on_close(false);
+        }
     }
 }
 

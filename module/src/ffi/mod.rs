@@ -18,6 +18,7 @@ mod context;
 mod datatype;
 mod entry;
 mod key;
+mod priority;
 mod reply;
 mod setting;
 
@@ -35,6 +36,7 @@ pub use self::context::{CallError, Ctx, Flags, Target, Timer};
 pub use self::datatype::{Io, live_values};
 pub use self::entry::Event;
 pub use self::key::{Content, OpenKey, Scan};
+pub use self::priority::lower_thread_priority;
 pub use self::reply::Reply;
 pub use self::setting::{Setting, Values};
 

@@ -9,7 +9,9 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use fencepost_core::Millis;
-use fencepost_host::{Lineup, LoadError, Loaded, Policies, Retired, Slot, Source, Sources};
+use fencepost_host::{
+    Lineup, LoadError, Loaded, NoSuchPolicy, Policies, Retired, Slot, Source, Sources,
+};
 
 use crate::commands::{Call, Error, Outcome};
 use crate::ffi::{self, Blocked, Ctx, Reply, Target};
@@ -30,8 +32,6 @@ pub struct Loader {
     /// From a file or a primary, and not yet in force. It is what gets saved meanwhile.
     received: Option<Sources>,
     receiving: Option<Worker<Sources, Lineup>>,
-    /// Why received policies are not in force.
-    pub(super) failures: Vec<String>,
 }
 
 pub struct Change {
@@ -50,11 +50,11 @@ impl Change {
         match &self.wanted {
             Wanted::Policy(source) => Ok(source.clone()),
             Wanted::Config(config) => {
-                let shadow = policies.get(Slot::Shadow).filter(|_| self.is_shadow);
-                let base = shadow.map_or_else(|| policies.require(Slot::Active), Ok)?;
+                let shadow = policies.source(Slot::Shadow).filter(|_| self.is_shadow);
+                let base = shadow.or(policies.source(Slot::Active));
                 Ok(Source {
                     config: config.clone(),
-                    ..base.source().clone()
+                    ..base.ok_or(NoSuchPolicy::Empty(Slot::Active))?.clone()
                 })
             }
         }
@@ -102,7 +102,6 @@ impl Node {
     /// From a file or a primary.
     pub fn receive_policies(&mut self, sources: Sources) {
         self.loader.received = Some(sources).filter(|it| *it != self.engine.policy.sources());
-        self.loader.failures.clear();
         self.chores.do_soon();
     }
 
@@ -141,7 +140,6 @@ impl Node {
 
     pub(super) fn policies_changed(&mut self, ctx: Ctx<'_>, retired: Retired) {
         self.replicate_state(ctx, Target::Both, "POLICY", &self.policy_sources().encode());
-        self.loader.failures.clear();
         self.note_swap(retired);
     }
 
@@ -171,7 +169,10 @@ impl Node {
         };
         let Some(worker) = worker.filter(|worker| worker.input == source) else {
             let known = policies.codes();
-            let load = move |source| Loaded::compile_reusing(source, &known);
+            let load = move |source| {
+                ffi::lower_thread_priority();
+                Loaded::compile_reusing(source, &known)
+            };
             loader.changing = Some(Worker::start(source, load));
             return None;
         };
@@ -192,32 +193,25 @@ impl Node {
         let loader = &mut self.loader;
         if let Some(worker) = loader.receiving.take_if(|it| waits || it.is_finished()) {
             match loader.received.take_if(|wanted| *wanted == worker.input) {
-                Some(_) => self.take_lineup(worker.finish()),
+                Some(sources) => {
+                    let failed = |why| Lineup::unloadable(sources, &why);
+                    self.take_lineup(worker.finish().unwrap_or_else(failed));
+                }
                 None => discard(worker),
             }
         }
         if let (Some(wanted), None) = (&self.loader.received, &self.loader.receiving) {
             let known = self.engine.policy.codes();
+            // At full priority, since the main thread waits for this one at a start or a promotion.
             let load = |sources| Lineup::load(sources, known);
             self.loader.receiving = Some(Worker::start(wanted.clone(), load));
         }
     }
 
-    /// Locks must stay available, so a stored policy that no longer loads is left out and reported.
-    fn take_lineup(&mut self, lineup: Result<Lineup, LoadError>) {
-        let describe =
-            |what, why: &LoadError| format!("The stored {what} policy cannot be loaded: {why}.");
-        match lineup {
-            Ok(lineup) => {
-                let failures = lineup.failures().iter();
-                self.loader.failures = failures
-                    .map(|(slot, why)| describe(slot.as_str(), why))
-                    .collect();
-                let retired = self.engine.policy.replace(lineup);
-                self.note_swap(retired);
-            }
-            Err(ref why) => self.loader.failures = vec![describe("active", why)],
-        }
-        self.loader.failures.iter().for_each(|it| ffi::warn(it));
+    /// Locks must stay available, so a stored policy that no longer loads is only reported.
+    fn take_lineup(&mut self, lineup: Lineup) {
+        let retired = self.engine.policy.replace(lineup);
+        self.note_swap(retired);
+        (self.policy_failures(&Slot::ALL)).for_each(|it| ffi::warn(&it));
     }
 }

@@ -1,6 +1,6 @@
 //! The subcommands that only look, and what `INFO` and `LOCK.DOCTOR` say of policies.
 
-use fencepost_host::{CASE_SYNTAX, Case, Comparison, Difference, Loaded, Setting, Slot};
+use fencepost_host::{CASE_SYNTAX, Case, Comparison, Difference, Loaded, Policies, Setting, Slot};
 
 use crate::commands::words::Words;
 use crate::commands::{Call, Outcome};
@@ -10,38 +10,41 @@ use crate::node::Node;
 pub fn info(node: &mut Node, _: Call<'_>) -> Outcome {
     let policies = &node.engine.policy;
     let slots = Slot::ALL.map(|slot| {
-        let described = policies.get(slot).map(|policy| {
+        let described = identify(policies, slot).map(|mut fields| {
             let comparison = policies.comparison().filter(|_| slot == Slot::Shadow);
-            let dissent = comparison.into_iter().flat_map(dissent);
-            Reply::Map(describe(policy).into_iter().chain(dissent).collect())
+            fields.extend(policies.get(slot).into_iter().flat_map(activity));
+            fields.extend(comparison.into_iter().flat_map(dissent));
+            let failure = policies.failure(slot);
+            fields.extend(failure.map(|why| ("load_error", Reply::bytes(why.to_string()))));
+            Reply::Map(fields)
         });
         (slot.as_str(), described.unwrap_or(Reply::Nil))
     });
     Ok(Reply::Map(slots.into()))
 }
 
-fn identify(policy: &Loaded) -> Vec<(&'static str, Reply)> {
-    vec![
-        ("id", Reply::bytes(policy.id())),
-        ("on_fault", Reply::bytes(policy.source().on_fault.as_str())),
-        ("config", Reply::bytes(&policy.source().config)),
-    ]
+fn identify(policies: &Policies, slot: Slot) -> Option<Vec<(&'static str, Reply)>> {
+    let source = policies.source(slot)?;
+    let id = (policies.get(slot)).map_or_else(|| source.id(), |it| it.id().to_owned());
+    Some(vec![
+        ("id", Reply::bytes(id)),
+        ("on_fault", Reply::bytes(source.on_fault.as_str())),
+        ("config", Reply::bytes(&source.config)),
+    ])
 }
 
-fn describe(policy: &Loaded) -> Vec<(&'static str, Reply)> {
+fn activity(policy: &Loaded) -> [(&'static str, Reply); 6] {
     let hooks = policy.hooks().iter().map(|it| Reply::bytes(it.export()));
     let stats = policy.stats();
     let last_fault = stats.last_fault.as_ref().map_or(Reply::Nil, Reply::bytes);
-    let mut fields = identify(policy);
-    fields.extend([
+    [
         ("hooks", Reply::Array(hooks.collect())),
         ("calls", Reply::Integer(stats.calls)),
         ("denials", Reply::Integer(stats.denials)),
         ("faults", Reply::Integer(stats.faults)),
         ("fuel", Reply::Integer(stats.fuel)),
         ("last_fault", last_fault),
-    ]);
-    fields
+    ]
 }
 
 fn dissent(comparison: &Comparison) -> [(&'static str, Reply); 3] {
@@ -69,11 +72,11 @@ fn slot(words: &mut Words<'_>) -> Slot {
 
 pub fn dump(node: &mut Node, call: Call<'_>) -> Outcome {
     let mut words = Words(&call.words[1..]);
-    let policy = node.engine.policy.get(slot(&mut words));
+    let (policies, slot) = (&node.engine.policy, slot(&mut words));
     words.end()?;
-    Ok(policy.map_or(Reply::Nil, |policy| {
-        let mut fields = identify(policy);
-        fields.push(("module", Reply::bytes(&policy.source().module)));
+    let stored = identify(policies, slot).zip(policies.source(slot));
+    Ok(stored.map_or(Reply::Nil, |(mut fields, source)| {
+        fields.push(("module", Reply::bytes(&source.module)));
         Reply::Map(fields)
     }))
 }
@@ -126,9 +129,18 @@ impl Node {
                  Mend it, or run LOCK.POLICY ROLLBACK or UNLOAD."
             ))
         });
-        let failures = self.loader.failures.iter();
-        (failures.map(|failure| format!("{failure} It is not in force: load it again.")))
-            .chain(faulted)
-            .collect()
+        // The previous policy affects no request, and `ROLLBACK` gives its reason.
+        let failures = self.policy_failures(&[Slot::Active, Slot::Shadow]);
+        failures.chain(faulted).collect()
+    }
+
+    pub(super) fn policy_failures(&self, slots: &[Slot]) -> impl Iterator<Item = String> {
+        slots.iter().filter_map(|&slot| {
+            let (what, why) = (slot.as_str(), self.engine.policy.failure(slot)?);
+            Some(format!(
+                "The stored {what} policy cannot be loaded: {why}. \
+                 It is kept, but is not in force: replace it with LOCK.POLICY LOAD."
+            ))
+        })
     }
 }
