@@ -24,7 +24,7 @@ pub fn draw(figures: &[Figure]) -> String {
         r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" font-family="sans-serif" font-size="13" fill="#1f2328">
 <rect width="{WIDTH}" height="{height}" fill="#fff"/>
 <text x="16" y="28" font-size="16" font-weight="bold">Fencepost against each peer: further right is better</text>
-<text x="16" y="50" fill="#59636e">Log scale. The black mark is the target, and an orange bar is short of it.</text>"##
+<text x="16" y="50" fill="#59636e">Log scale. The black mark is the target. Blue meets it, orange is short of it, and grey has none.</text>"##
     )];
     for power in low as i32..=high as i32 {
         let (ratio, y) = (2f64.powi(power), bottom + 20.0);
@@ -36,10 +36,10 @@ pub fn draw(figures: &[Figure]) -> String {
     for (row, &(figure, label, advantage)) in bars.iter().enumerate() {
         let top = TOP + ROW * row as f64;
         let (middle, baseline) = (top + ROW / 2.0, top + 17.0);
-        let colour = if figure.met() == Some(false) {
-            "#e0872f"
-        } else {
-            "#2f7fc1"
+        let colour = match figure.met() {
+            Some(true) => "#2f7fc1",
+            Some(false) => "#e0872f",
+            None => "#8c959f",
         };
         svg.push(format!(
             r#"<text x="16" y="{baseline}">{label}</text><path d="M{:.1} {middle}H{:.1}" stroke="{colour}" stroke-width="16"/><text x="{}" y="{baseline}">{}</text>"#,

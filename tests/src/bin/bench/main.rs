@@ -62,6 +62,9 @@ fn main() -> Result<()> {
 
     let hardware = page::hardware(rig.flavor)?;
     println!("{hardware}\n");
+    if args.write {
+        page::rewrite("hardware", &hardware)?;
+    }
     let everything = args.sections.is_empty();
     let (mut all_figures, mut failed) = (Vec::new(), Vec::new());
     for section in SECTIONS {
@@ -92,7 +95,6 @@ fn main() -> Result<()> {
     }
 
     let chart = if args.write && everything {
-        page::rewrite("hardware", &hardware)?;
         repo_root().join("docs/performance.svg")
     } else {
         target_dir().join("performance.svg")

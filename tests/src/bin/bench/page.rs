@@ -22,7 +22,7 @@ pub fn rewrite(name: &str, text: &str) -> Result<()> {
     )?)
 }
 
-/// One sentence on the server and the machine.
+/// The server, the machine, and how busy it is.
 pub fn hardware(flavor: Flavor) -> Result<String> {
     let field = |file: &str, name: &str| -> Result<String> {
         let text = fs::read_to_string(file)?;
@@ -40,16 +40,23 @@ pub fn hardware(flavor: Flavor) -> Result<String> {
         .parse()?;
     let in_guest = field("/proc/cpuinfo", "flags")?.contains("hypervisor");
     Ok(format!(
-        "{} on {} {}cores of {}, with {:.0} GiB of memory and Linux {}.",
+        "{} on {} {}cores of {}, with {:.0} GiB of memory and Linux {}.\n\
+         The load average before the run was {}.",
         server.replace("server v=", ""),
         thread::available_parallelism()?,
         if in_guest { "virtual " } else { "" },
         field("/proc/cpuinfo", "model name")?,
         memory_kib / f64::from(1 << 20),
-        fs::read_to_string("/proc/sys/kernel/osrelease")?
-            .split('-')
-            .next()
-            .unwrap_or_default()
-            .trim(),
+        first_word("/proc/sys/kernel/osrelease")?,
+        first_word("/proc/loadavg")?,
     ))
+}
+
+fn first_word(file: &str) -> Result<String> {
+    let text = fs::read_to_string(file)?;
+    Ok(text
+        .split([' ', '-', '\n'])
+        .next()
+        .unwrap_or_default()
+        .into())
 }
