@@ -66,6 +66,31 @@ fn a_file_of_cases_checks_its_decisions() {
 }
 
 #[test]
+fn status_fails_while_a_stored_policy_is_not_in_force() {
+    each_flavor(|flavor| {
+        let mut server = Server::builder(flavor)
+            .args("--rdbchecksum no --rdbcompression no")
+            .start();
+        policy(&server.url(), &format!("load {RULES}"), 0);
+        server.shutdown("SAVE");
+        let path = server.dir().join("dump.rdb");
+        let mut snapshot = std::fs::read(&path).unwrap();
+        let field = snapshot.windows(8).rposition(|it| it == b"\"prefix\"");
+        snapshot[field.unwrap() + 1] = b'x';
+        std::fs::write(path, snapshot).unwrap();
+        server.restart();
+
+        let text = policy(&server.url(), "status", 1);
+        assert!(
+            text.contains("not in force") && text.contains("xrefix"),
+            "{text}"
+        );
+        server.ok(["LOCK.POLICY", "CONFIG", r#"{"rules": []}"#]);
+        policy(&server.url(), "status", 0);
+    });
+}
+
+#[test]
 fn every_primary_changes_together_and_a_stray_one_is_shown() {
     each_flavor(|flavor| {
         let cluster = cluster(flavor);

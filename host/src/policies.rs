@@ -27,10 +27,21 @@ impl Slot {
     }
 }
 
-/// A slot is empty.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("there is no {} policy", .0.as_str())]
-pub struct NoSuchPolicy(pub Slot);
+/// A slot has no policy that can run.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NoSuchPolicy {
+    #[error("there is no {} policy", .0.as_str())]
+    Empty(Slot),
+    #[error("the stored {} policy cannot be loaded: {}", .0.as_str(), .1)]
+    Unloadable(Slot, LoadError),
+}
+
+/// A stored policy that this node cannot load. It decides nothing, but keeps its slot: another
+/// version may load it, and the operator may have no other copy.
+struct Unloadable {
+    source: Source,
+    why: LoadError,
+}
 
 /// What a swap put out of use. Dropping it unmaps code and memory, so do that on a worker.
 #[derive(Default)]
@@ -50,35 +61,36 @@ impl Retired {
 }
 
 /// [`Sources`], loaded and ready for [`Policies::replace`].
-#[derive(Default)]
-pub struct Lineup {
-    active: Option<Loaded>,
-    shadow: Option<Loaded>,
-    previous: Option<Loaded>,
-    failures: Vec<(Slot, LoadError)>,
-}
+pub struct Lineup(Policies);
 
 impl Lineup {
     /// Slow. Each module is compiled once at most, and not at all if it is among `known`. A policy
-    /// that fails to load leaves its own slot empty, and no other.
+    /// that fails to load affects no other.
     pub fn load(sources: Sources, mut known: Vec<Code>) -> Self {
-        let mut failures = Vec::new();
-        let mut load = |slot, source: Option<Source>| {
-            Loaded::compile_reusing(source?, &known)
-                .inspect(|loaded| known.push(loaded.code()))
-                .map_err(|error| failures.push((slot, error)))
-                .ok()
-        };
-        Self {
-            active: load(Slot::Active, sources.active),
-            shadow: load(Slot::Shadow, sources.shadow),
-            previous: load(Slot::Previous, sources.previous),
-            failures,
-        }
+        Self::with(sources, |source| {
+            Loaded::compile_reusing(source, &known).inspect(|loaded| known.push(loaded.code()))
+        })
     }
 
-    pub fn failures(&self) -> &[(Slot, LoadError)] {
-        &self.failures
+    /// For when loading could not even be tried.
+    pub fn unloadable(sources: Sources, why: &LoadError) -> Self {
+        Self::with(sources, |_| Err(why.clone()))
+    }
+
+    fn with(sources: Sources, mut load: impl FnMut(Source) -> Result<Loaded, LoadError>) -> Self {
+        let mut policies = Policies::default();
+        let mut fill = |slot: Slot, source: Option<Source>| {
+            let source = source?;
+            load(source.clone())
+                .map_err(|why| {
+                    policies.unloadable[slot as usize] = Some(Unloadable { source, why })
+                })
+                .ok()
+        };
+        policies.active = fill(Slot::Active, sources.active);
+        policies.shadow = fill(Slot::Shadow, sources.shadow).map(|it| Box::new(Shadow::new(it)));
+        policies.previous = fill(Slot::Previous, sources.previous);
+        Self(policies)
     }
 }
 
@@ -89,6 +101,8 @@ pub struct Policies {
     shadow: Option<Box<Shadow>>,
     /// What was active before the last swap.
     previous: Option<Loaded>,
+    /// By slot, in place of a loaded policy.
+    unloadable: [Option<Unloadable>; Slot::ALL.len()],
     generation: u64,
 }
 
@@ -102,7 +116,25 @@ impl Policies {
     }
 
     pub fn require(&self, slot: Slot) -> Result<&Loaded, NoSuchPolicy> {
-        self.get(slot).ok_or(NoSuchPolicy(slot))
+        self.get(slot).ok_or_else(|| self.lack(slot))
+    }
+
+    fn lack(&self, slot: Slot) -> NoSuchPolicy {
+        match self.failure(slot) {
+            Some(why) => NoSuchPolicy::Unloadable(slot, why.clone()),
+            None => NoSuchPolicy::Empty(slot),
+        }
+    }
+
+    /// Why the policy stored in a slot is not loaded.
+    pub fn failure(&self, slot: Slot) -> Option<&LoadError> {
+        self.unloadable[slot as usize].as_ref().map(|it| &it.why)
+    }
+
+    /// What is stored in a slot, loaded or not.
+    pub fn source(&self, slot: Slot) -> Option<&Source> {
+        let unloadable = self.unloadable[slot as usize].as_ref();
+        (self.get(slot).map(Loaded::source)).or(unloadable.map(|it| &it.source))
     }
 
     /// How the shadow, if there is one, compares with the active policy.
@@ -112,8 +144,7 @@ impl Policies {
 
     /// Does not touch wasmtime, so a forked child may call it.
     pub fn sources(&self) -> Sources {
-        let [active, shadow, previous] =
-            Slot::ALL.map(|slot| self.get(slot).map(|it| it.source().clone()));
+        let [active, shadow, previous] = Slot::ALL.map(|slot| self.source(slot).cloned());
         Sources {
             active,
             shadow,
@@ -140,7 +171,7 @@ impl Policies {
 
     /// Makes the shadow active, and the active one previous.
     pub fn promote(&mut self) -> Result<Retired, NoSuchPolicy> {
-        let shadow = self.shadow.take().ok_or(NoSuchPolicy(Slot::Shadow))?;
+        let shadow = self.shadow.take().ok_or_else(|| self.lack(Slot::Shadow))?;
         let mut retired = self.install(shadow.policy.fresh());
         retired.policies.push(shadow.policy);
         Ok(retired)
@@ -148,7 +179,10 @@ impl Policies {
 
     /// Exchanges the active and the previous policy.
     pub fn rollback(&mut self) -> Result<Retired, NoSuchPolicy> {
-        let previous = self.previous.take().ok_or(NoSuchPolicy(Slot::Previous))?;
+        let previous = self
+            .previous
+            .take()
+            .ok_or_else(|| self.lack(Slot::Previous))?;
         Ok(self.install(previous))
     }
 
@@ -158,16 +192,15 @@ impl Policies {
     }
 
     pub fn unload_shadow(&mut self) -> Retired {
+        self.unloadable[Slot::Shadow as usize] = None;
         Retired::of(self.shadow.take().map(|shadow| shadow.policy))
     }
 
     /// Takes on a whole state, from a snapshot or a primary.
     pub fn replace(&mut self, lineup: Lineup) -> Retired {
         let next = Self {
-            active: lineup.active,
-            shadow: lineup.shadow.map(|policy| Box::new(Shadow::new(policy))),
-            previous: lineup.previous,
             generation: self.generation + 1,
+            ..lineup.0
         };
         let old = std::mem::replace(self, next);
         let shadow = old.shadow.map(|shadow| shadow.policy);
@@ -176,9 +209,12 @@ impl Policies {
 
     fn activate(&mut self, policy: Option<Loaded>) -> Retired {
         // A resent command must not push the real previous policy out.
-        if policy.as_ref().map(Loaded::source) == self.active.as_ref().map(Loaded::source) {
+        let unloadable = self.unloadable[Slot::Active as usize].take();
+        if unloadable.is_none() && policy.as_ref().map(Loaded::source) == self.source(Slot::Active)
+        {
             return Retired::of(policy);
         }
+        self.unloadable[Slot::Previous as usize] = unloadable;
         self.generation += 1;
         self.shadow = (self.shadow.take()).map(|old| Box::new(Shadow::new(old.policy)));
         let mut demoted = std::mem::replace(&mut self.active, policy);

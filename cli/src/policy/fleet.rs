@@ -31,6 +31,14 @@ fn info(node: &mut Node) -> Result<Value> {
     Ok(output::to_json(&node.query(&command("INFO", false))?))
 }
 
+/// Why a policy that should be running on a node is not.
+fn load_error(info: &Value) -> Option<String> {
+    ["active", "shadow"].into_iter().find_map(|slot| {
+        let why = info[slot]["load_error"].as_str()?;
+        Some(format!("the {slot} policy is not in force: {why}"))
+    })
+}
+
 /// What tells the policy in a slot from any other.
 fn identity<'a>(info: &'a Value, slot: &str) -> [&'a Value; 2] {
     [&info[slot]["id"], &info[slot]["on_fault"]]
@@ -129,7 +137,7 @@ impl Before {
     }
 }
 
-/// Prints each node's policies, and returns whether all answered and agree.
+/// Prints each node's policies, and returns whether all answered, run them and agree.
 fn report(nodes: &mut [Node], notes: Vec<Option<String>>, json: bool) -> Result<bool> {
     let infos: Vec<_> = nodes.iter_mut().map(info).collect();
     let in_use = |info| [identity(info, "active"), identity(info, "shadow")];
@@ -142,7 +150,9 @@ fn report(nodes: &mut [Node], notes: Vec<Option<String>>, json: bool) -> Result<
         let mut row = info.as_ref().map_or(json!({}), Value::clone);
         row["node"] = node.address.as_str().into();
         row["differs"] = (info.as_ref().ok().map(in_use).as_ref() != commonest).into();
-        row["error"] = info.as_ref().err().map(|it| format!("{it:#}")).into();
+        row["error"] = (info.as_ref())
+            .map_or_else(|it| Some(format!("{it:#}")), load_error)
+            .into();
         row["outcome"] = note.into();
         rows.push(row);
     }

@@ -1,7 +1,7 @@
 //! The three slots, the shadow's comparison, and the stored form.
 
 use fencepost_core::policy::Policy;
-use fencepost_host::{Lineup, NoSuchPolicy, Policies, Slot, Sources};
+use fencepost_host::{Lineup, LoadError, NoSuchPolicy, Policies, Slot, Sources};
 use rand::prelude::*;
 
 use crate::*;
@@ -28,9 +28,12 @@ fn swaps_move_policies_between_slots() {
     let mut policies = Policies::default();
     assert_eq!(
         policies.rollback().err(),
-        Some(NoSuchPolicy(Slot::Previous))
+        Some(NoSuchPolicy::Empty(Slot::Previous))
     );
-    assert_eq!(policies.promote().err(), Some(NoSuchPolicy(Slot::Shadow)));
+    assert_eq!(
+        policies.promote().err(),
+        Some(NoSuchPolicy::Empty(Slot::Shadow))
+    );
 
     type Swap = fn(&mut Policies);
     let steps: [(Swap, [u32; 3], u64); 9] = [
@@ -122,16 +125,13 @@ fn a_damaged_stored_form_is_an_error_or_a_checked_policy() {
     for _ in 0..300 {
         let mut bytes = bytes.clone();
         *bytes.choose_mut(&mut rng).unwrap() = rng.random();
-        let lineup = Sources::decode(&bytes).map(|it| Lineup::load(it, Vec::new()));
-        match lineup.ok().filter(|it| it.failures().is_empty()) {
-            None => refused += 1,
-            Some(lineup) => {
-                let mut policies = Policies::default();
-                drop(policies.replace(lineup));
-                let offer = policies.on_acquire(&facts("ACQUIRE report:1 o"));
-                assert!(offer.is_err() || offer.unwrap().ttl <= SETTING.max_ttl);
-            }
+        let mut policies = Policies::default();
+        if let Ok(sources) = Sources::decode(&bytes) {
+            drop(policies.replace(Lineup::load(sources, Vec::new())));
         }
+        refused += u32::from(policies.get(Slot::Active).is_none());
+        let offer = policies.on_acquire(&facts("ACQUIRE report:1 o"));
+        assert!(offer.is_err() || offer.unwrap().ttl <= SETTING.max_ttl);
     }
     assert!((1..300).contains(&refused), "{refused}");
 }
@@ -143,15 +143,28 @@ fn the_id_tells_module_from_config() {
 }
 
 #[test]
-fn a_stored_policy_that_does_not_load_empties_only_its_slot() {
+fn a_stored_policy_that_does_not_load_is_kept_and_affects_no_other() {
     let sources = Sources {
         active: Some(granting(1).source().clone()),
         shadow: None,
         previous: Some(source("(module)", "")),
     };
-    let lineup = Lineup::load(sources, Vec::new());
-    assert!(matches!(lineup.failures(), [(Slot::Previous, _)]));
     let mut policies = Policies::default();
-    drop(policies.replace(lineup));
+    drop(policies.replace(Lineup::load(sources.clone(), Vec::new())));
+    assert!(matches!(
+        policies.rollback(),
+        Err(NoSuchPolicy::Unloadable(Slot::Previous, _))
+    ));
     assert_eq!(slots(&policies), [1, 0, 0]);
+    assert_eq!(policies.sources(), sources);
+
+    drop(policies.replace(Lineup::unloadable(
+        sources.clone(),
+        &LoadError::new("no thread"),
+    )));
+    assert_eq!(slots(&policies), [0, 0, 0]);
+    assert_eq!(policies.sources(), sources);
+    drop(policies.install(granting(2)));
+    assert_eq!(policies.failure(Slot::Active), None);
+    assert_eq!(policies.sources().previous, sources.active);
 }

@@ -1,6 +1,6 @@
 //! Policies through restarts, replication and failover.
 
-use fencepost_tests::wait_for;
+use fencepost_tests::{Flavor, wait_for};
 
 use crate::*;
 
@@ -190,24 +190,82 @@ fn a_compile_may_be_overtaken_by_a_disconnect_a_pause_a_demotion_or_a_shutdown()
     });
 }
 
-#[test]
-fn a_stored_policy_that_no_longer_loads_is_reported_and_locks_still_work() {
-    each_flavor(|flavor| {
-        let mut server = Server::builder(flavor)
-            .args("--rdbchecksum no --rdbcompression no")
-            .start();
-        server.ok(load("", granting(50_000)));
-        server.shutdown("SAVE");
-        let path = server.dir().join("dump.rdb");
-        let mut snapshot = std::fs::read(&path).unwrap();
-        let hook = snapshot.windows(10).position(|it| it == b"on_acquire");
-        snapshot[hook.unwrap() + 3] = b'x';
-        std::fs::write(path, snapshot).unwrap();
+/// A server whose stored policy for `slot` has an unknown hook. Its other slots load.
+fn with_unloadable(flavor: Flavor, slot: &str) -> Server {
+    let mut server = Server::builder(flavor)
+        .args("--rdbchecksum no --rdbcompression no")
+        .start();
+    for (each, options) in [("previous", ""), ("active", ""), ("shadow", "SHADOW")] {
+        let ttl = if each == "previous" { 50_000 } else { 60_000 };
+        let (body, extra) = (format!("i64.const {ttl}"), format!("_n_{each}"));
+        let hooks = [("on_acquire", &*body), (&extra, "i64.const 0")];
+        server.ok(load(options, wat(&hooks)));
+    }
+    server.shutdown("SAVE");
+    let path = server.dir().join("dump.rdb");
+    let mut snapshot = std::fs::read(&path).unwrap();
+    let export = format!("_n_{slot}").into_bytes();
+    let start = snapshot.windows(export.len()).position(|it| it == export);
+    snapshot[start.unwrap()] = b'o';
+    std::fs::write(path, snapshot).unwrap();
+    server.restart();
+    server
+}
 
-        server.restart();
+fn doubts_its_policy(server: &Server) -> bool {
+    format!("{:?}", server.ok("LOCK.DOCTOR")).contains("unknown hook on_")
+}
+
+#[test]
+fn a_stored_policy_that_no_longer_loads_is_reported_and_kept_until_replaced() {
+    each_flavor(|flavor| {
+        let mut server = with_unloadable(flavor, "active");
         assert_eq!(default_ttl(&server), 30_000);
-        let findings = format!("{:?}", server.ok("LOCK.DOCTOR"));
-        assert!(findings.contains("unknown hook on_xcquire"), "{findings}");
-        assert!(server.log().contains("unknown hook on_xcquire"));
+        assert!(server.log().contains("unknown hook on_active"));
+        let stored = server.ok("LOCK.POLICY DUMP");
+        assert!(stored.field("module").text().contains("on_active"));
+
+        // Through a sync, a change to another slot, and a save.
+        let replica = server.replica();
+        eventually("the replica has it", || doubts_its_policy(&replica));
+        server.ok("LOCK.POLICY UNLOAD SHADOW");
+        eventually("the replica follows", || slots(&replica)[1] == "-");
+        assert_eq!(replica.ok("LOCK.POLICY DUMP"), stored);
+        drop(replica);
+        server.shutdown("SAVE NOW");
+        server.restart();
+        assert_eq!(server.ok("LOCK.POLICY DUMP"), stored);
+        assert!(doubts_its_policy(&server));
+        let info = server.ok("LOCK.POLICY INFO");
+        let why = info.field("active").field("load_error").text();
+        assert!(why.contains("unknown hook on_active"), "{why}");
+
+        server.ok("LOCK.POLICY ROLLBACK");
+        assert_eq!(default_ttl(&server), 50_000);
+        assert!(!doubts_its_policy(&server));
+        assert_eq!(server.ok("LOCK.POLICY DUMP PREVIOUS"), stored);
+        server.ok(load("", granting(70_000)));
+        server.ok("LOCK.POLICY ROLLBACK");
+    });
+}
+
+#[test]
+fn a_policy_that_no_longer_loads_can_be_unloaded_but_not_made_active() {
+    each_flavor(|flavor| {
+        for (slot, activate, remove) in [
+            ("active", "TEST ACQUIRE a me", "UNLOAD"),
+            ("shadow", "PROMOTE", "UNLOAD SHADOW"),
+            ("previous", "ROLLBACK", "UNLOAD"),
+        ] {
+            let server = with_unloadable(flavor, slot);
+            let before = slots(&server);
+            let refusal = server.call(format!("LOCK.POLICY {activate}"));
+            assert_error(refusal, "ERR", &format!("unknown hook on_{slot}"));
+            assert_eq!(slots(&server), before);
+            server.ok(format!("LOCK.POLICY {remove}"));
+            let info = server.ok("LOCK.POLICY INFO");
+            assert!(!format!("{:?}", info.field(slot)).contains("load_error"));
+            assert!(!doubts_its_policy(&server));
+        }
     });
 }
