@@ -188,6 +188,13 @@ fn a_config_switches_on_only_the_hooks_that_it_needs() {
 }
 
 #[test]
+fn a_bare_list_is_not_a_config() {
+    for config in [r#" [{"prefix": "a"}]"#, "[[]]"] {
+        assert_refused(configure(config), r#"write {"rules": [...]}"#);
+    }
+}
+
+#[test]
 fn a_mistake_is_refused_with_its_place() {
     for (fields, why) in [
         (
@@ -226,7 +233,8 @@ fn a_mistake_is_refused_with_its_place() {
         let two = format!("{{\"prefix\": \"a\"}},\n{{\"prefix\": \"b\", {fields}}}");
         assert_refused(try_rules(&two), why);
     }
-    assert_refused(configure(&"[".repeat(100_000)), "line 1 column");
+    let nested = format!(r#"{{"rules": {}"#, "[".repeat(100_000));
+    assert_refused(configure(&nested), "line 1 column");
 }
 
 #[test]

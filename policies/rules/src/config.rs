@@ -73,6 +73,10 @@ pub fn parse(config: &str) -> Result<Vec<Rule>, String> {
     if config.is_empty() {
         return Ok(Vec::new());
     }
+    // serde would read a list as the object's fields, in order.
+    if config.trim_start().starts_with('[') {
+        return Err(r#"it is a list; write {"rules": [...]}"#.to_owned());
+    }
     let Config { rules } = serde_json::from_str(config).map_err(place_first)?;
     if rules.len() > RULES {
         return Err(format!("{} rules, and the limit is {RULES}", rules.len()));
