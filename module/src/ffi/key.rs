@@ -96,7 +96,10 @@ impl OpenKey<'_> {
     #[inline]
     pub fn persist(&mut self) {
         const NONE: i64 = raw::REDISMODULE_NO_EXPIRE as i64;
-        // SAFETY: the key is open for writing.
+        if matches!(self.content(), Content::Nothing) {
+            return;
+        }
+        // SAFETY: the key is open for writing, and has a value: Redis 8.8 crashes on one without.
         unsafe {
             if api!(RedisModule_GetAbsExpire)(self.key) != NONE {
                 api!(RedisModule_SetAbsExpire)(self.key, NONE);
