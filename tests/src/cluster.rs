@@ -1,5 +1,6 @@
 //! A real Redis Cluster of three shards: forming it, elections and slot moves.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::deployment::Node;
@@ -74,6 +75,11 @@ impl Deployment {
             let views: Vec<_> = self.running().map(|(_, node)| node.view()).collect();
             views.iter().all(|view| view.is_some() && *view == views[0])
         });
+    }
+
+    /// Modules tell each other of moves and restarts every 100 ms, and nothing shows that they have.
+    pub fn await_gossip(&self) {
+        thread::sleep(Duration::from_secs(1));
     }
 
     pub(crate) fn elect(&self, replica: usize, command: &str) {

@@ -1,5 +1,7 @@
 //! One hold of every kind, to take before a fault and examine after it.
 
+use std::path::PathBuf;
+
 use crate::{Client, Server};
 
 /// The verb's prefix, the names, the owner and the mode. `#` stands for the names' prefix.
@@ -109,6 +111,11 @@ impl Holds {
 }
 
 impl Server {
+    pub fn recovery_file(&self) -> PathBuf {
+        self.dir()
+            .join(format!("fencepost-{}.recovery", self.port()))
+    }
+
     /// Sends an acquire that must wait, and returns its connection once it is queued.
     #[track_caller]
     pub fn queue(&self, acquire: &str) -> Client {

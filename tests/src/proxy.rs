@@ -14,6 +14,8 @@ pub enum Link {
     Delayed(Duration),
     /// Bytes wait in the proxy. Both ends still see a connection.
     Stalled,
+    /// As `Stalled`, for all but the connections that are made from now on.
+    Congested,
     /// Requests arrive. Their replies are lost, and the connection with them.
     Deaf,
     /// Connections are closed, with any stalled bytes, and new ones are refused.
@@ -32,8 +34,10 @@ struct Shared {
 
 struct State {
     link: Link,
-    /// Counts cuts, so that bytes stalled before one are not delivered after it.
-    cuts: u64,
+    /// Counts changes of the link. A connection remembers the count at which it was made.
+    changes: u64,
+    /// Bytes that were stalled before a cut must not be delivered after it.
+    last_cut: u64,
     sockets: Vec<Arc<TcpStream>>,
     stopped: bool,
 }
@@ -46,7 +50,8 @@ impl Proxy {
         let shared = Arc::new(Shared {
             state: Mutex::new(State {
                 link: Link::Open,
-                cuts: 0,
+                changes: 0,
+                last_cut: 0,
                 sockets: Vec::new(),
                 stopped: false,
             }),
@@ -64,8 +69,9 @@ impl Proxy {
     pub fn set(&self, link: Link) {
         let mut state = self.shared.state.lock().unwrap();
         state.link = link;
+        state.changes += 1;
         if link == Link::Cut {
-            state.cuts += 1;
+            state.last_cut = state.changes;
             state.sockets.drain(..).for_each(|socket| close(&socket));
         }
         self.shared.changed.notify_all();
@@ -100,17 +106,17 @@ impl Shared {
             for (from, to, replies) in [(&client, &server, false), (&server, &client, true)] {
                 let _ = to.set_nodelay(true);
                 state.sockets.push(Arc::clone(from));
-                let (shared, cuts) = (Arc::clone(&self), state.cuts);
+                let (shared, born) = (Arc::clone(&self), state.changes);
                 let (from, to) = (Arc::clone(from), Arc::clone(to));
-                thread::spawn(move || shared.pump(&from, &to, replies, cuts));
+                thread::spawn(move || shared.pump(&from, &to, replies, born));
             }
         }
     }
 
-    fn pump(&self, mut from: &TcpStream, mut to: &TcpStream, replies: bool, cuts: u64) {
+    fn pump(&self, mut from: &TcpStream, mut to: &TcpStream, replies: bool, born: u64) {
         let mut buffer = [0; 16 * 1024];
         while let Ok(length @ 1..) = from.read(&mut buffer) {
-            match self.unstalled(cuts) {
+            match self.unstalled(born) {
                 Link::Cut => break,
                 Link::Deaf if replies => break,
                 Link::Delayed(delay) => thread::sleep(delay),
@@ -124,15 +130,20 @@ impl Shared {
         close(to);
     }
 
-    /// Waits out a stall, and gives the link as a connection made after `cuts` cuts sees it.
-    fn unstalled(&self, cuts: u64) -> Link {
-        let stalled = |state: &mut State| state.link == Link::Stalled && state.cuts == cuts;
-        let state = self.state.lock().unwrap();
-        let state = self.changed.wait_while(state, stalled).unwrap();
-        if state.cuts == cuts {
-            state.link
-        } else {
-            Link::Cut
+    /// Waits out a stall.
+    fn unstalled(&self, born: u64) -> Link {
+        let stalled = |state: &mut State| state.link_for(born) == Link::Stalled;
+        let state = self.changed.wait_while(self.state.lock().unwrap(), stalled);
+        state.unwrap().link_for(born)
+    }
+}
+
+impl State {
+    fn link_for(&self, born: u64) -> Link {
+        match self.link {
+            _ if born < self.last_cut => Link::Cut,
+            Link::Congested if born < self.changes => Link::Stalled,
+            link => link,
         }
     }
 }

@@ -3,7 +3,9 @@
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use fencepost_tests::{Deployment, Flavor, Holds, Migration, Server, WallClock, each_flavor};
+use fencepost_tests::{
+    Deployment, Flavor, Holds, Migration, Server, WallClock, each_flavor, eventually,
+};
 
 const HOUR_S: i64 = 3_600;
 const SKEWS_S: [i64; 2] = [5, -5];
@@ -77,11 +79,10 @@ fn a_step_neither_shortens_nor_lengthens_a_lease() {
         let (lease, holds) = (Lease::take(&server, 30_000), Holds::take(&server, ""));
         for offset in [HOUR_S, 0, -HOUR_S, 0] {
             clock.set(offset);
-            let shown: i64 = server.ok("TIME").items()[0].text().parse().unwrap();
-            assert!(
-                (shown - unix_seconds() - offset).abs() < 60,
-                "the clock did not step"
-            );
+            eventually("the clock steps", || {
+                let shown: i64 = server.ok("TIME").items()[0].text().parse().unwrap();
+                (shown - unix_seconds() - offset).abs() < 60
+            });
             // Long enough for the server's timers and cron to act on the step.
             assert!(server.call("LOCK.ACQUIRE {b}job bob WAIT 300").is_nil());
             lease.assert_left(&server, 0);

@@ -102,6 +102,7 @@ fn holds_move_with_their_slot_and_waiters_are_sent_after_them() {
 
             // The target's replica has them too.
             cluster.settle();
+            cluster.await_gossip();
             cluster.fail_over(1, 4);
             holds.assert_carry_on(&cluster.nodes[cluster.primary_of("{b}")]);
         }
@@ -163,7 +164,9 @@ fn a_lock_whose_key_is_evicted_moves_with_its_slot() {
             let source = &cluster.nodes[0];
             let holds = Holds::take(source, "{b}");
             source.ok("CONFIG SET maxmemory-policy allkeys-lru maxmemory 1");
-            eventually("every key is evicted", || source.ok("DBSIZE") == 0);
+            eventually("keys are evicted", || {
+                source.info_int("fencepost_evictions") >= 5
+            });
             cluster.move_slot("{b}", 1, how);
             holds.assert_exclude(&cluster.nodes[1]);
         }

@@ -2,18 +2,11 @@
 
 use std::fs;
 use std::ops::Range;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use fencepost_core::recovery::Ledger;
 use fencepost_tests::{Deployment, Holds, Server, each_flavor};
 use rand::prelude::*;
-
-fn recovery_file(server: &Server) -> PathBuf {
-    server
-        .dir()
-        .join(format!("fencepost-{}.recovery", server.port()))
-}
 
 fn is_recovering(server: &Server) -> bool {
     *server.ok("LOCK.RECOVERY STATUS").field("active") == 1
@@ -220,6 +213,38 @@ fn a_promoted_replica_that_crashes_frees_nothing() {
 }
 
 #[test]
+fn a_replica_that_crashed_and_caught_up_costs_no_holder_its_lock() {
+    each_flavor(|flavor| {
+        for operator_ends_recovery in [false, true] {
+            let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
+            pair.nodes[1].ok("SAVE");
+            let holds = Holds::take(&pair.nodes[0], "");
+            pair.rejoin(1, 0);
+            if operator_ends_recovery {
+                pair.nodes[0].ok("LOCK.RECOVERY END");
+            }
+            pair.settle();
+            assert_eq!(pair.nodes[0].info_int("sync_partial_ok"), 1);
+            pair.switch_over(0, 1);
+            holds.assert_carry_on(&pair.nodes[1]);
+        }
+    });
+}
+
+#[test]
+fn a_snapshot_from_another_server_keeps_its_leases() {
+    each_flavor(|flavor| {
+        let (mut old, mut new) = (Server::start(flavor), Server::start(flavor));
+        new.shutdown("");
+        let holds = Holds::take(&old, "");
+        old.shutdown("SAVE");
+        fs::copy(old.dir().join("dump.rdb"), new.dir().join("dump.rdb")).unwrap();
+        new.restart();
+        holds.assert_exclude(&new);
+    });
+}
+
+#[test]
 fn ending_recovery_reaches_the_replica_and_the_next_boot() {
     each_flavor(|flavor| {
         let mut primary = Server::start(flavor);
@@ -261,9 +286,9 @@ fn a_damaged_recovery_file_frees_nothing() {
             let mut server = Server::start(flavor);
             let holds = Holds::take(&server, "");
             server.kill();
-            let mut file = fs::read(recovery_file(&server)).unwrap();
+            let mut file = fs::read(server.recovery_file()).unwrap();
             damage(&mut file);
-            fs::write(recovery_file(&server), file).unwrap();
+            fs::write(server.recovery_file(), file).unwrap();
             for _ in 0..2 {
                 server.restart();
                 holds.assert_exclude(&server);
@@ -289,10 +314,10 @@ fn a_power_loss_holds_back_every_name_for_the_longest_recent_lease() {
     each_flavor(|flavor| {
         let mut server = Server::start(flavor);
         server.call("LOCK.ACQUIRE earlier alice TTL 700000").token();
-        let on_disk = fs::read(recovery_file(&server)).unwrap();
+        let on_disk = fs::read(server.recovery_file()).unwrap();
         let unwritten = Holds::take(&server, "");
         server.kill();
-        fs::write(recovery_file(&server), from_another_boot(on_disk)).unwrap();
+        fs::write(server.recovery_file(), from_another_boot(on_disk)).unwrap();
         server.restart();
 
         unwritten.assert_exclude(&server);
@@ -312,8 +337,8 @@ fn a_reboot_after_a_clean_shutdown_needs_no_recovery() {
         let mut server = Server::start(flavor);
         let holds = Holds::take(&server, "");
         server.shutdown("SAVE");
-        let file = fs::read(recovery_file(&server)).unwrap();
-        fs::write(recovery_file(&server), from_another_boot(file)).unwrap();
+        let file = fs::read(server.recovery_file()).unwrap();
+        fs::write(server.recovery_file(), from_another_boot(file)).unwrap();
         server.restart();
         holds.assert_carry_on(&server);
     });
