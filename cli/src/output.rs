@@ -31,11 +31,20 @@ pub fn decode(bytes: &[u8]) -> String {
 
 /// Spells out the characters that could move the cursor, or hide or reorder text.
 pub fn escape(text: &str) -> String {
+    spell_out(text, |c| c.escape_default().to_string())
+}
+
+/// One line of JSON, as safe on a terminal as a table is. JSON itself escapes only U+0000 to U+001F.
+pub fn json_line(value: &Value) -> String {
+    spell_out(&value.to_string(), |c| format!("\\u{:04x}", u32::from(c))) + "\n"
+}
+
+fn spell_out(text: &str, spelling: fn(char) -> String) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
         let invisible = matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}');
         if c.is_control() || invisible {
-            safe.extend(c.escape_default());
+            safe += &spelling(c);
         } else {
             safe.push(c);
         }
@@ -89,11 +98,7 @@ pub fn span(ms: u64) -> String {
 
 /// Prints `value` as one line of JSON, or else what `text` makes of it.
 pub fn print(json: bool, value: &Value, text: impl FnOnce(&Value) -> String) -> io::Result<()> {
-    let text = if json {
-        format!("{value}\n")
-    } else {
-        text(value)
-    };
+    let text = if json { json_line(value) } else { text(value) };
     let mut stdout = io::stdout().lock();
     stdout.write_all(text.as_bytes())?;
     stdout.flush()

@@ -1,12 +1,13 @@
 //! The command and its descendants, as one process group.
 
+use nix::errno::Errno;
 use nix::sys::signal::{SigSet, Signal, killpg, raise};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
 use std::fs::File;
 use std::io;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
 /// SIGKILL does not end a process that is stuck in the kernel, but that one runs no more code.
@@ -14,6 +15,7 @@ const KILL_PATIENCE: Duration = Duration::from_secs(1);
 const KILLED: u8 = 128 + Signal::SIGKILL as u8;
 
 pub struct Job {
+    leader: Child,
     /// The command's process id, and so its group's.
     group: Pid,
     code: Option<u8>,
@@ -34,6 +36,7 @@ impl Job {
         SigSet::from(Signal::SIGTTOU).thread_block()?;
         Ok(Self {
             group: Pid::from_raw(child.id().cast_signed()),
+            leader: child,
             code: None,
             stopped: None,
             followed: false,
@@ -53,7 +56,10 @@ impl Job {
     pub fn reap(&mut self) {
         let flags = WaitPidFlag::WNOHANG | WaitPidFlag::WUNTRACED;
         loop {
+            self.code = self.code.or_else(|| self.reap_leader());
             match waitpid(None, Some(flags)) {
+                // nix has reaped a process, but has no name for the real-time signal that ended it.
+                Err(Errno::EINVAL) => {}
                 Err(_) | Ok(WaitStatus::StillAlive) => return,
                 Ok(status) if status.pid() != Some(self.group) => {}
                 Ok(WaitStatus::Exited(_, code)) => self.code = Some(code as u8),
@@ -62,6 +68,17 @@ impl Job {
                 Ok(_) => {}
             }
         }
+    }
+
+    /// Unlike `waitpid`, this can report any signal.
+    fn reap_leader(&mut self) -> Option<u8> {
+        let Ok(status) = self.leader.try_wait() else {
+            // `waitpid` got there first, and could not say how it ended.
+            return Some(KILLED);
+        };
+        let status = status?;
+        let code = status.code().or(status.signal().map(|signal| 128 + signal));
+        code.map(|code| code as u8)
     }
 
     pub fn leader_exited(&self) -> bool {

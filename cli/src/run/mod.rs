@@ -9,7 +9,7 @@ mod job;
 pub mod sentry;
 
 use crate::connect::Target;
-use crate::output::{decode, warn};
+use crate::output::{decode, json_line, warn};
 use anyhow::{Context, Result};
 use fencepost_client::{Error, Guard, Request};
 use job::Job;
@@ -88,7 +88,7 @@ impl Run {
         if json {
             // Standard output is the command's.
             let report = json!({"outcome": outcome, "exit_code": code, "message": message});
-            let _ = writeln!(io::stderr(), "{report}");
+            let _ = io::stderr().write_all(json_line(&report).as_bytes());
         } else if let Some(message) = message {
             warn(message);
         }
@@ -103,7 +103,10 @@ impl Run {
         let owner = target.connect()?.owner(&label);
         let guard = match owner.acquire(&self.request()) {
             Ok(Some(guard)) => guard,
-            Ok(None) => return Ok(Outcome::NotAcquired("it is not free".into())),
+            Ok(None) => {
+                let why = "it is not free; `fencepost inspect` shows why";
+                return Ok(Outcome::NotAcquired(why.into()));
+            }
             Err(e) if matches!(e.code(), Some("POLICYDENIED" | "QUEUEFULL" | "DEADLOCK")) => {
                 return Ok(Outcome::NotAcquired(e.to_string()));
             }

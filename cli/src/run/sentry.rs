@@ -18,7 +18,9 @@ pub struct Sentry(ChildStdin);
 
 impl Sentry {
     pub fn start() -> io::Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
+        // The program's path may be gone by now, if it was upgraded during a long wait.
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("fencepost");
         // Its own group, so that a signal to the wrapper's group leaves it running.
         command.arg("sentry").env_clear().process_group(0);
         let mut child = command

@@ -31,7 +31,7 @@ fn a_server_that_is_absent_silent_or_without_the_module_is_named() {
 
     let server = Server::builder(Flavor::Redis88).without_module().start();
     for line in ["doctor", "list", "inspect job"] {
-        finish(&mut fencepost(&server.url(), line)).expect(1, "unknown command");
+        finish(&mut fencepost(&server.url(), line)).expect(1, "module is not loaded");
     }
     server.freeze();
     finish(&mut fencepost(&server.url(), "--timeout 100ms top")).expect(1, "no answer in time");

@@ -266,3 +266,67 @@ fn under_a_shortest_hold_a_job_runs_once_and_inspect_says_why() {
         assert!(page.contains("closed") && page.contains(&token), "{page}");
     }
 }
+
+#[test]
+fn a_command_that_a_real_time_signal_ends_frees_the_lock() {
+    let server = Server::start(Flavor::Redis88);
+    let wrapper = Running::start(&mut run(&server.url(), "job", "kill -40 $$"));
+    wrapper.finish().expect(128 + 40, "");
+    assert_eq!(server.info_int("fencepost_locks"), 0);
+}
+
+#[test]
+fn a_grant_that_was_never_seen_is_given_back_when_the_resend_is_refused() {
+    let server = Server::start(Flavor::Redis88);
+    let token = server.ok("LOCK.ACQUIRE job holder TTL 600000").token();
+    let proxy = Proxy::to(server.port());
+    let url = format!("redis://127.0.0.1:{}", proxy.port());
+    let options = "--timeout 1m --ttl 10m --wait 5m job";
+    let wrapper = Running::start(&mut run(&url, options, "echo ran"));
+    server.await_waiters(1);
+    proxy.set(Link::Stalled);
+    server.ok(format!("LOCK.RELEASE job holder {token}"));
+    server.await_info("fencepost_grants", 2);
+    server.ok("ACL SETUSER default -lock.acquire");
+    proxy.set(Link::Cut);
+    proxy.set(Link::Open);
+    assert_eq!(wrapper.finish().expect(125, "NOPERM").stdout, "");
+    assert_eq!(server.info_int("fencepost_locks"), 0);
+}
+
+#[test]
+fn a_loss_names_the_error_that_renewals_kept_getting() {
+    let server = Server::start(Flavor::Redis88);
+    let mut wrapper = Running::start(&mut run(&server.url(), "--ttl 4s job", "echo; sleep 100"));
+    wrapper.line();
+    server.ok("CONFIG SET min-replicas-to-write 1");
+    wrapper.finish().expect(76, "NOREPLICAS");
+}
+
+#[test]
+fn the_program_may_be_replaced_while_it_waits() {
+    let server = Server::start(Flavor::Redis88);
+    let token = server.ok("LOCK.ACQUIRE job holder TTL 600000").token();
+    let program = format!(
+        "{}/fencepost-{}",
+        env!("CARGO_TARGET_TMPDIR"),
+        server.port()
+    );
+    std::fs::hard_link(crate::PROGRAM, &program).unwrap();
+    let line = run(&server.url(), "--wait 5m job", "echo ran");
+    let wrapper = Running::start(Command::new(&program).args(line.get_args()));
+    server.await_waiters(1);
+    std::fs::remove_file(program).unwrap();
+    server.ok(format!("LOCK.RELEASE job holder {token}"));
+    assert_eq!(wrapper.finish().expect(0, "").stdout, "ran\n");
+}
+
+#[test]
+fn json_keeps_a_name_whole_and_harmless_to_a_terminal() {
+    let server = Server::start(Flavor::Redis88);
+    let (name, spelled) = ("a\u{9b}2J\u{202e}", r"a\u009b2J\u202e");
+    server.ok(["LOCK.ACQUIRE", name, "holder", "TTL", "600000"]);
+    finish(&mut run(&server.url(), &format!("--json {name}"), "true")).expect(75, spelled);
+    assert!(text(&server.url(), "--json list").contains(spelled));
+    assert_eq!(crate::json(&server.url(), "list")[0]["name"], name);
+}

@@ -8,8 +8,8 @@ from support import FLAVORS, Server
 def start(tmp_path):
     servers = []
 
-    def start(*args, flavor="redis-8.8", config=""):
-        servers.append(Server(flavor, tmp_path / str(len(servers)), *args, config=config))
+    def start(*args, flavor="redis-8.8", **options):
+        servers.append(Server(flavor, tmp_path / str(len(servers)), *args, **options))
         return servers[-1]
 
     yield start

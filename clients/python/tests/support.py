@@ -41,14 +41,14 @@ def free_port():
 
 
 class Server:
-    def __init__(self, flavor, home, *args, config=""):
+    def __init__(self, flavor, home, *args, config="", module=True):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         home.mkdir()
         (home / "server.conf").write_text(config)
         program = ROOT / ".tools" / flavor / "bin" / f"{flavor.split('-')[0]}-server"
         command = [program, "server.conf", "--bind", "127.0.0.1", "--port", str(self.port), *args]
-        if "--sentinel" not in args:
+        if module and "--sentinel" not in args:
             command += ["--loadmodule", MODULE, "--save", "", "--repl-diskless-sync-delay", "0"]
         self.process = subprocess.Popen(command, cwd=home)
         self.admin = self.client(protocol=2, decode_responses=True, retry=Retry(NoBackoff(), 0))

@@ -90,3 +90,30 @@ async def test_a_wait_outlasts_the_socket_timeout(server):
     token = server.call("LOCK.ACQUIRE", "job", "holder", "TTL", 2000)[0]
     async with server.client(redis.asyncio.Redis, socket_timeout=0.5) as client:
         assert await take_turn(Lock(client, "job")) > token
+
+
+@in_event_loop
+async def test_a_cancelled_release_still_frees_the_lock(server):
+    async with server.client(redis.asyncio.Redis) as client:
+        lock = Lock(client, "job", timeout=600)
+        await lock.acquire()
+        # The release has to connect first, and is cancelled there.
+        await client.connection_pool.disconnect()
+        release = asyncio.create_task(lock.release())
+        await asyncio.sleep(0)
+        release.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await release
+        await asyncio.to_thread(eventually, lambda: server.stat("locks") == 0)
+
+
+@in_event_loop
+async def test_a_silent_server_does_not_hold_up_a_cancellation(server):
+    server.call("LOCK.ACQUIRE", "job", "holder")
+    async with server.client(redis.asyncio.Redis, socket_timeout=None) as client:
+        waiter = asyncio.create_task(Lock(client, "job").acquire())
+        await asyncio.to_thread(server.await_waiters, 1)
+        server.freeze()
+        waiter.cancel()
+        await asyncio.wait([waiter], timeout=PATIENCE / 2)
+        assert waiter.cancelled()

@@ -217,3 +217,48 @@ def test_bad_requests_fail_at_once(server):
         Lock(client, [])
     with pytest.raises(ValueError, match="exclude each other"):
         Lock(client, "job", shared=True, limit=2)
+
+
+def test_an_unseen_grant_is_given_back_when_the_resend_is_refused(server):
+    class LosesTheGrant(redis.Redis):
+        def execute_command(self, *command, **options):
+            reply = super().execute_command(*command, **options)
+            if command[0] == "LOCK.ACQUIRE":
+                server.call("ACL", "SETUSER", "default", "-lock.acquire")
+                raise redis.ConnectionError("the reply was lost")
+            return reply
+
+    with pytest.raises(redis.exceptions.NoPermissionError):
+        Lock(server.client(LosesTheGrant), "job").acquire()
+    assert (server.stat("grants"), server.stat("locks")) == (1, 0)
+
+
+def test_deadlocks_are_still_seen_after_a_request_was_withdrawn(server, background):
+    client = server.client()
+    server.call("LOCK.ACQUIRE", "y", "other", "TTL", 600_000)
+    with Lock(client, "x"):
+        assert not Lock(client, "y", poll=True).acquire(blocking_timeout=0.05)
+        other = background(server.call, "LOCK.ACQUIRE", "x", "other", "WAIT", 60_000)
+        server.await_waiters(1)
+        for _ in range(2):
+            with pytest.raises(DeadlockError):
+                Lock(client, "y").acquire(blocking_timeout=5)
+    assert other.result(PATIENCE)
+
+
+def test_reentry_does_not_hide_a_loss(server):
+    lock = Lock(server.client(), "job", timeout=0.3, renew=False)
+    with pytest.raises(LockLostError), lock:
+        eventually(lambda: not lock.remaining())
+        with lock:
+            pytest.fail("re-entered a lost lock")
+    # Outside `with`, a program may let a lease run out and take another, as with redis-py.
+    assert lock.acquire()
+    eventually(lambda: not lock.remaining())
+    assert lock.acquire()
+
+
+def test_a_server_without_the_module_is_named_as_the_cause(start):
+    server = start(module=False)
+    with pytest.raises(redis.ResponseError, match="module is not loaded"):
+        Lock(server.client(), "job").acquire()

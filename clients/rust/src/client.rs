@@ -62,7 +62,7 @@ impl Client {
     /// Runs a command that is safe to repeat on the primary that has `name`.
     pub fn query<T: FromRedisValue>(&self, name: &[u8], command: &Cmd) -> Result<T> {
         let give_up = Instant::now() + self.timeout();
-        let reply = self.resend(name, self.timeout(), give_up, || Some(command.clone()));
+        let reply = self.resend(name, self.timeout(), give_up, |_| Some(command.clone()));
         reply.map(|(_, reply)| reply)
     }
 
@@ -71,34 +71,36 @@ impl Client {
     }
 
     /// Sends what `command` builds until it is answered, `give_up` passes or `command` returns
-    /// nothing. Returns the answer with the time at which that attempt was sent.
+    /// nothing. `command` is told why the last attempt failed. Returns the answer with the time
+    /// at which that attempt was sent.
     pub(crate) fn resend<T: FromRedisValue>(
         &self,
         name: &[u8],
         timeout: Duration,
         give_up: Instant,
-        mut command: impl FnMut() -> Option<Cmd>,
+        mut command: impl FnMut(Option<&Error>) -> Option<Cmd>,
     ) -> Result<(Instant, T)> {
-        let mut error = Error::Lost("already released".into());
+        let mut failure = None;
         // A waiter with no open connection is passed over, so the last one outlives the next send.
         let mut unanswered = None;
-        while let Some(command) = command() {
+        while let Some(command) = command(failure.as_ref()) {
             let address = locked(&self.0.topology).primary_of(name).clone();
             let mut reply = self.attempt(&address, &command, timeout, false, &mut unanswered);
             if let Some(target) = reply.as_ref().err().and_then(|e| asked(e, &address)) {
                 reply = self.attempt(&target, &command, timeout, true, &mut unanswered);
             }
-            error = match reply {
+            let error = match reply {
                 Err(error) if error.is_transient() && Instant::now() < give_up => error,
                 reply => return reply,
             };
             if !error.is_timeout() {
                 std::thread::sleep(RETRY_PAUSE);
             }
+            failure = Some(error);
             // If nobody knows better, the old address is still the one to try.
             let _ = self.rediscover(timeout);
         }
-        Err(error)
+        Err(failure.unwrap_or_else(|| Error::Lost("already released".into())))
     }
 
     fn attempt<T: FromRedisValue>(

@@ -22,10 +22,18 @@ pub enum Error {
 impl Error {
     /// Sorts an error from the node at `address` into `Server` or `Connection`.
     pub fn from_redis(address: &impl ToString, cause: RedisError) -> Self {
+        let detail = cause.detail().unwrap_or_default();
         match cause.code() {
+            Some("ERR") if detail.starts_with("unknown command 'LOCK.") => Self::Server {
+                code: "ERR".into(),
+                detail: format!(
+                    "unknown command: the Fencepost module is not loaded on {}",
+                    address.to_string()
+                ),
+            },
             Some(code) => Self::Server {
                 code: code.to_owned(),
-                detail: cause.detail().unwrap_or_default().to_owned(),
+                detail: detail.to_owned(),
             },
             None => Self::Connection {
                 address: address.to_string(),

@@ -126,7 +126,12 @@ impl Lease {
         let timeout = (self.ttl() / 4)
             .max(SHORTEST_PAUSE)
             .min(self.client.timeout());
-        let command = || self.deadline().ok().map(|_| self.command("RENEW"));
+        let command = |failure: Option<&Error>| {
+            if let Some(error) = failure {
+                self.state().trouble = Some(error.clone());
+            }
+            self.deadline().ok().map(|_| self.command("RENEW"))
+        };
         match self.client.resend(self.name(), timeout, deadline, command) {
             Ok((sent, left_ms)) => {
                 let mut state = self.state();
@@ -155,7 +160,7 @@ impl Lease {
         let deadline = self.state().deadline;
         let give_up = deadline.min(Instant::now() + RELEASE_PATIENCE);
         let timeout = self.client.timeout();
-        let command = || Some(self.command("RELEASE"));
+        let command = |_: Option<&Error>| Some(self.command("RELEASE"));
         match self.client.resend(self.name(), timeout, give_up, command) {
             Ok((_, ())) => Ok(()),
             Err(Error::Server { code, detail }) if code == "NOTHELD" => Err(Error::Lost(detail)),

@@ -52,19 +52,27 @@ impl Owner {
     /// Takes the lock, or returns `None` if the request's wait ends first. If this owner holds
     /// it already, the result is one more guard of the same grant.
     pub fn acquire(&self, request: &Request) -> Result<Option<Guard>> {
-        let Some(name) = request.names.first() else {
+        if request.names.is_empty() {
             return Err(Error::Invalid("a request needs at least one name".into()));
-        };
+        }
         if let Some(guard) = self.reenter(request)? {
             return Ok(Some(guard));
         }
-        let timeout = self.client.timeout();
+        // Whatever the error, an earlier copy of the request may have been queued or granted.
+        // If withdrawing fails too, an unseen grant lasts one lease.
+        self.ask(request)
+            .inspect_err(|_| _ = self.withdraw(request))
+    }
+
+    fn ask(&self, request: &Request) -> Result<Option<Guard>> {
+        let (name, timeout) = (&request.names[0], self.client.timeout());
         let wait_ends = Instant::now() + request.wait;
         let give_up = wait_ends + timeout;
-        let command = || Some(request.acquire(&self.id, wait_ends - Instant::now()));
+        let command =
+            |_: Option<&Error>| Some(request.acquire(&self.id, wait_ends - Instant::now()));
         loop {
-            match self.client.resend(name, timeout, give_up, command) {
-                Ok((sent, Some((token, ttl_ms, waited_ms)))) => {
+            match self.client.resend(name, timeout, give_up, command)? {
+                (sent, Some((token, ttl_ms, waited_ms))) => {
                     let start = sent + Duration::from_millis(waited_ms);
                     let ttl = Duration::from_millis(ttl_ms);
                     // A reply that outlasted its lease grants nothing: ask again.
@@ -74,15 +82,8 @@ impl Owner {
                         return Err(Error::Lost("the grant arrived after its lease".into()));
                     }
                 }
-                Ok((_, None)) if wait_ends <= Instant::now() => return Ok(None),
-                Ok((_, None)) => {}
-                Err(error) => {
-                    if error.is_transient() {
-                        // If this fails too, an unseen grant lasts one lease.
-                        let _ = self.withdraw(request);
-                    }
-                    return Err(error);
-                }
+                (_, None) if wait_ends <= Instant::now() => return Ok(None),
+                (_, None) => {}
             }
         }
     }
@@ -134,13 +135,13 @@ impl Owner {
         Guard(hold)
     }
 
-    /// Leaves the queue after a request that was never answered, and gives back what it won.
+    /// Leaves the queue after a request that failed, and gives back what it won.
     fn withdraw(&self, request: &Request) -> Result<()> {
         let name = &request.names[0];
         let mut cancel = cmd("LOCK.CANCEL");
         cancel.arg(name).arg(&self.id);
         let (timeout, now) = (self.client.timeout(), Instant::now());
-        let reply = (self.client).resend(name, timeout, now, || Some(cancel.clone()))?;
+        let reply = (self.client).resend(name, timeout, now, |_| Some(cancel.clone()))?;
         match reply.1 {
             Some(token) => self.hold(request, token, now, timeout).release(),
             None => Ok(()),
@@ -164,7 +165,7 @@ impl Guard {
         self.0.lease.deadline()
     }
 
-    /// Why the server refused the last renewal, if it did. The lease runs on to its deadline.
+    /// Why the last attempt to renew failed, if it did. The lease runs on to its deadline.
     pub fn renewal_error(&self) -> Option<Error> {
         self.0.lease.trouble()
     }

@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 from redis.exceptions import LockError
 
-from fencepost._errors import FAILURES, LockLostError, is_transient
+from fencepost._errors import FAILURES, LockLostError
 from fencepost._lease import Chore, Lease
-from fencepost._owner import Worker
+from fencepost._owner import Owner, Worker
 from fencepost._steps import Command, Steps, ask, command_for, resend
 
 Name = str | bytes | memoryview
@@ -137,6 +137,9 @@ class BaseLock(ABC):
     ) -> Steps[bool]:
         if held := self._find_lease(own_only=True):
             if not held.left():
+                # A new grant would hide the loss from the `with` block that relies on the old one.
+                if held.open_blocks:
+                    held.check()
                 self._forget(held)
             elif self.thread_local and held.owner.pid == os.getpid():
                 held.depth += 1
@@ -156,15 +159,13 @@ class BaseLock(ABC):
             grant = yield from self._request(owner_id, wait_ends, sleep or self.sleep)
         except GeneratorExit:
             raise
-        except BaseException as error:
-            if isinstance(error, FAILURES) and not is_transient(error):
-                owner.names.difference_update(self._names)
-            else:
-                yield from self._withdraw(owner_id)
+        except BaseException:
+            # Whatever the error, an earlier copy of the request may have been queued or granted.
+            yield from self._withdraw(owner, owner_id)
             raise
         if grant is None:
             if self._poll and wait != 0:
-                yield from self._withdraw(owner_id)
+                yield from self._withdraw(owner, owner_id)
             else:
                 owner.names.difference_update(self._names)
             return False
@@ -207,20 +208,25 @@ class BaseLock(ABC):
             elif self._poll:
                 yield min(sleep, wait_ends - now)
 
-    def _withdraw(self, owner_id: bytes) -> Steps[None]:
+    def _withdraw(self, owner: Owner, owner_id: bytes) -> Steps[None]:
         """Leaves the queue, and gives back what an unanswered request has won."""
         # If this fails too, an unseen grant lasts one lease.
         with contextlib.suppress(*FAILURES):
             if token := (yield ("LOCK.CANCEL", self._names[0], owner_id)):
                 yield command_for("RELEASE", self._names, owner_id, token)
+            # The next try keeps the owner's id, or the server could not see its deadlocks.
+            owner.names.difference_update(self._names)
 
     def _enter(self) -> Steps[None]:
         if not (yield from self._acquire(None, None, None, None)):
             raise LockError(f"the lock {self.name!r} was not acquired in time")
+        self._lease().open_blocks += 1
 
     def _exit(self) -> Steps[None]:
         try:
-            yield from self._release(self._lease())
+            lease = self._lease()
+            lease.open_blocks -= 1
+            yield from self._release(lease)
         except LockError as error:
             if self.raise_on_release_error:
                 raise

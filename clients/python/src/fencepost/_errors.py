@@ -39,6 +39,8 @@ def translate(error: Exception) -> Exception:
         return LockLostError(str(error).removeprefix("NOTHELD "))
     if code == "DEADLOCK":
         return DeadlockError(str(error))
+    if str(error).startswith("unknown command 'LOCK."):
+        return exceptions.ResponseError("unknown command: the Fencepost module is not loaded")
     return LockRefusedError(str(error)) if code in _REFUSALS else error
 
 

@@ -4,6 +4,7 @@ Loss is read from the clock, so a renewal that hangs cannot delay the notice. On
 stays lost.
 """
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable
@@ -44,6 +45,8 @@ class Lease:
     later: Callable[[float, Chore], None]
     on_lost: Callable[[LockLostError], object] | None
     depth: int = 1
+    #: How many of those acquisitions are `with` blocks.
+    open_blocks: int = 0
     ended: bool = False
     _lost: str | None = None
     _trouble: str = "no renewal was confirmed"
@@ -98,6 +101,13 @@ class Lease:
         except FAILURES:
             if self._lost is None:
                 raise
+        except GeneratorExit:
+            raise
+        except BaseException:
+            # Cancelled or interrupted, perhaps before the command had gone out.
+            with contextlib.suppress(*FAILURES):
+                yield self._command("RELEASE")
+            raise
         else:
             self.owner.names.difference_update(self.names)
         if self._lost is not None:

@@ -1,7 +1,7 @@
 """The lock for asyncio. Its methods are those of `fencepost.Lock`, awaited."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -17,9 +17,19 @@ __all__ = ["Lock"]
 _workers: WeakKeyDictionary[object, Worker] = WeakKeyDictionary()
 #: The event loop keeps only weak references to its tasks.
 _chores: set[asyncio.Task[None]] = set()
+#: How long a cancelled call waits for each reply while it gives the lock back.
+_CLEANUP_PATIENCE = 2.0
+
+
+async def _briefly(pending: Awaitable[T]) -> T:
+    try:
+        return await asyncio.wait_for(pending, _CLEANUP_PATIENCE)
+    except asyncio.TimeoutError:
+        raise redis.TimeoutError("no answer in time") from None
 
 
 async def _drive(client: Any, steps: Steps[T]) -> T:
+    cancelled = False
     try:
         step = next(steps)
         while True:
@@ -27,8 +37,9 @@ async def _drive(client: Any, steps: Steps[T]) -> T:
                 client.execute_command(*step) if isinstance(step, tuple) else asyncio.sleep(step)
             )
             try:
-                reply = await pending
+                reply = await (_briefly(pending) if cancelled else pending)
             except BaseException as error:
+                cancelled = cancelled or isinstance(error, asyncio.CancelledError)
                 step = steps.throw(error)
             else:
                 step = steps.send(reply)
