@@ -9,6 +9,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
+use bytemuck::{Pod, Zeroable};
 use fencepost_core::recovery::{Holdback, Partitions};
 use fencepost_core::{Instant, Key, KeyBuf, Millis};
 
@@ -20,6 +21,9 @@ use crate::slots::{Shard, slot_of};
 /// The pause between messages for each node of the cluster, so that none hears over 100 a second.
 const GOSSIP_PAUSE_MS: u32 = 10;
 
+/// Lets one message cover a run of arrivals.
+const ARRIVAL_PAUSE: Millis = Millis(2);
+
 #[derive(Default)]
 pub struct Cluster {
     /// Awaited names that this round of checks has not reached.
@@ -27,6 +31,8 @@ pub struct Cluster {
     /// Set once the server is known to be a primary in a cluster.
     is_primary: bool,
     next_gossip: Instant,
+    /// The id of the primary that this node last followed.
+    followed: Vec<u8>,
     /// Slots into which locks have arrived that a replica may lack.
     arrivals: BTreeMap<u16, Arrival>,
     /// Each other primary's last word on its unsettled slots.
@@ -39,29 +45,37 @@ struct Arrival {
     offset: Option<u64>,
 }
 
-/// A slot, and for how many milliseconds its leases may run. On the wire, two and four bytes.
-type Unsettled = (u16, u32);
+/// A slot whose leases a promoted replica might lack.  It goes on the wire as it lies in memory.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Unsettled {
+    slot: u32,
+    /// How long its leases may run.
+    left_ms: u32,
+    /// What the sender's replicas must reach to have them, or [`IMPORTING`].
+    offset: u64,
+}
+
+/// The slot is half moved, and it is the source's replicas that do not know.
+const IMPORTING: u64 = u64::MAX;
 
 pub fn unique_id() -> u64 {
     RandomState::new().hash_one(std::process::id())
 }
 
 fn encode(unsettled: &[Unsettled], node_record: &[u8]) -> Vec<u8> {
-    let mut message = (unsettled.len() as u16).to_le_bytes().to_vec();
-    for (slot, left_ms) in unsettled {
-        message.extend(slot.to_le_bytes().into_iter().chain(left_ms.to_le_bytes()));
-    }
-    message.extend(node_record);
-    message
+    let count = (unsettled.len() as u16).to_le_bytes();
+    [&count, bytemuck::cast_slice(unsettled), node_record].concat()
 }
 
 fn decode(message: &[u8]) -> Option<(Vec<Unsettled>, &[u8])> {
     let (count, rest) = message.split_first_chunk()?;
-    let (slots, node_record) =
-        rest.split_at_checked(usize::from(u16::from_le_bytes(*count)) * 6)?;
-    let read =
-        |&[a, b, left_ms @ ..]: &[u8; 6]| (u16::from_le_bytes([a, b]), u32::from_le_bytes(left_ms));
-    Some((slots.as_chunks().0.iter().map(read).collect(), node_record))
+    let len = usize::from(u16::from_le_bytes(*count)) * size_of::<Unsettled>();
+    let (slots, node_record) = rest.split_at_checked(len)?;
+    let slots = slots
+        .chunks(size_of::<Unsettled>())
+        .map(bytemuck::pod_read_unaligned);
+    Some((slots.collect(), node_record))
 }
 
 impl Node {
@@ -77,17 +91,16 @@ impl Node {
         let Some((_, leases_end)) = self.engine.deadlines(key).filter(|_| is_at_risk) else {
             return;
         };
+        // Its replicas must hear of the new offset at once.
+        self.cluster.next_gossip = Instant(0);
+        self.chores.do_by(self.clock.now() + ARRIVAL_PAUSE);
         let arrival = self
             .cluster
             .arrivals
             .entry(slot_of(key.name))
-            .or_insert_with(|| {
-                self.cluster.next_gossip = Instant(0);
-                self.chores.do_soon();
-                Arrival {
-                    leases_end,
-                    offset: None,
-                }
+            .or_insert(Arrival {
+                leases_end,
+                offset: None,
             });
         *arrival = Arrival {
             leases_end: leases_end.max(arrival.leases_end),
@@ -104,10 +117,11 @@ impl Node {
             return;
         };
         self.cluster.next_gossip = clocks.now + Millis(GOSSIP_PAUSE_MS * ctx.cluster_size() as u32);
-        self.cluster.is_primary = !shard.is_replica;
+        self.cluster.is_primary = shard.primary.is_none();
         self.engine
             .serve_partitions(clocks.now, Some(shard.served()));
-        if shard.is_replica {
+        if let Some(primary) = shard.primary {
+            self.cluster.followed = primary.into();
             return self.cluster.arrivals.clear();
         }
         let reading = self.engine.token_reading(clocks.now);
@@ -142,13 +156,16 @@ impl Node {
             });
             replicas.wants_offsets = !arrivals.is_empty();
         }
-        let importing = shard
-            .importing
-            .iter()
-            .map(|&slot| (slot, self.engine.settings.max_ttl.0));
-        let arrived = arrivals
-            .iter()
-            .map(|(&slot, arrival)| (slot, (arrival.leases_end - now).0.saturating_add(1)));
+        let importing = shard.importing.iter().map(|&slot| Unsettled {
+            slot: slot.into(),
+            left_ms: self.engine.settings.max_ttl.0,
+            offset: IMPORTING,
+        });
+        let arrived = arrivals.iter().map(|(&slot, arrival)| Unsettled {
+            slot: slot.into(),
+            left_ms: (arrival.leases_end - now).0.saturating_add(1),
+            offset: arrival.offset.unwrap_or_default(),
+        });
         importing.chain(arrived).collect()
     }
 
@@ -187,14 +204,30 @@ impl Node {
         let Some(shard) = Shard::read(ctx) else {
             return;
         };
-        // Redis gives a promoted node its slots only after this event, so they are those last served.
-        let is_at_risk = |(slot, _): &Unsettled| {
-            self.engine.recovery().serves(*slot) && !shard.migrating.contains(slot)
-        };
-        let unsettled = std::mem::take(&mut self.cluster.unsettled)
-            .into_values()
-            .flatten();
-        let (slots, left_ms): (Vec<_>, Vec<_>) = unsettled.filter(is_at_risk).unzip();
+        let reached = ctx
+            .info(c"replication")
+            .number("master_repl_offset")
+            .unwrap_or(0);
+        let (mut slots, mut left_ms) = (Vec::new(), Vec::new());
+        for (sender, unsettled) in std::mem::take(&mut self.cluster.unsettled) {
+            for Unsettled {
+                slot,
+                left_ms: left,
+                offset,
+            } in unsettled
+            {
+                let (slot, is_own_shard) = (slot as u16, sender == self.cluster.followed);
+                let may_lack_leases = match offset {
+                    IMPORTING => !is_own_shard && !shard.migrating.contains(&slot),
+                    _ => is_own_shard && reached < offset,
+                };
+                // Redis gives a promoted node its slots only later, so these are those last served.
+                if may_lack_leases && (is_own_shard || self.engine.recovery().serves(slot)) {
+                    slots.push(slot);
+                    left_ms.push(left);
+                }
+            }
+        }
         if let Some(left_ms) = left_ms.into_iter().max().filter(|_| settings::recovery()) {
             let (now, scope) = (self.now(), Partitions::from_iter(slots));
             self.engine.learn_holdback(

@@ -25,6 +25,7 @@ pub struct Effects<'a, 'k> {
     flags: Flags,
     /// A command with no AOF and no replication backlog need not build records.
     is_unheard: bool,
+    has_written: bool,
     /// The command's own keys, in order of name, still open from being checked.
     checked: &'a mut [Opened<'k>],
     /// Any other key that a hand-off has reached.
@@ -106,6 +107,7 @@ impl<'a, 'k> Effects<'a, 'k> {
             now,
             flags,
             is_unheard,
+            has_written: false,
             checked,
             other: None,
             current: 0,
@@ -135,10 +137,8 @@ impl<'a, 'k> Effects<'a, 'k> {
             db: opened.db,
             name: opened.name.bytes(),
         });
-        if self.is_unheard {
-            // It goes nowhere, but counts towards the next save.
-            self.ctx.replicate_verbatim();
-        } else {
+        self.has_written = true;
+        if !self.is_unheard {
             self.ctx
                 .replicate(Target::Both, APPLY, name, self.site.record.bytes());
             self.site.record.clear();
@@ -183,6 +183,10 @@ impl Drop for Effects<'_, '_> {
     #[inline]
     fn drop(&mut self) {
         self.write();
+        if self.is_unheard && self.has_written {
+            // It goes nowhere, but counts towards the next save.
+            self.ctx.replicate_verbatim();
+        }
     }
 }
 

@@ -152,7 +152,7 @@ impl Node {
             ));
         }
         self.tend_cluster(ctx);
-        if self.log_recovery() && Shard::read(ctx).is_none_or(|shard| !shard.is_replica) {
+        if self.log_recovery() && Shard::read(ctx).is_none_or(|shard| shard.primary.is_none()) {
             self.announce_soon();
         }
     }

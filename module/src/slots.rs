@@ -20,8 +20,8 @@ pub fn slot_of(name: &[u8]) -> u16 {
 /// The slots of this node, or of its primary.
 #[derive(Default)]
 pub struct Shard {
-    /// Known from the start, before Redis has connected it to its primary.
-    pub is_replica: bool,
+    /// A replica's primary, known even before Redis has connected the two.
+    pub primary: Option<String>,
     pub owned: Partitions,
     pub importing: Vec<u16>,
     pub migrating: Vec<u16>,
@@ -46,7 +46,7 @@ impl Shard {
         let mut lines = lines.filter(|line| line.len() >= 8);
         let myself = lines.clone().find(|line| line[2].contains("myself"))?;
         let mut shard = Self {
-            is_replica: myself[3] != "-",
+            primary: Some(myself[3].into()).filter(|id| id != "-"),
             ..Self::default()
         };
         let primary = lines.find(|line| line[0] == myself[3]).unwrap_or(myself);
@@ -89,7 +89,7 @@ mod tests {
                      bb h:3@4 myself,slave aa 0 0 1 connected\n\
                      cc h:5@6 master - 0 0 2 connected 4-19 21-16383\n";
         let shard = Shard::parse(nodes).unwrap();
-        assert!(shard.is_replica && shard.migrating == [20]);
+        assert!(shard.primary.as_deref() == Some("aa") && shard.migrating == [20]);
         assert_eq!(Vec::from_iter(shard.served().iter()), [0, 1, 2, 3, 20, 30]);
     }
 }

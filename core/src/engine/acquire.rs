@@ -50,7 +50,8 @@ impl<P: Policy> Engine<P> {
         self.settings.check_ttl(request.ttl)?;
         let spots = &*self.spots(request.db, request.names);
         let is_in_use = |spot| self.table.get(spot).is_some() || self.is_awaited(spot);
-        if spots.iter().any(is_in_use) {
+        let is_any_in_use = spots.iter().any(is_in_use);
+        if is_any_in_use {
             self.settle_all(now, spots, out);
             if let Some(grant) = self.resend_by_holder(now, request, spots)? {
                 return Ok(Acquired::Granted(grant));
@@ -60,7 +61,8 @@ impl<P: Policy> Engine<P> {
             }
         }
 
-        let is_open = self.is_turn_of(now, spots, request.limit, None);
+        let is_open = (!is_any_in_use && self.recovery.holdbacks().is_empty())
+            || self.is_turn_of(now, spots, request.limit, None);
         let will_wait = !is_open && request.patience != Patience::Try;
         let (decision, rank) = self.decide(now, request, spots, will_wait)?;
         if !is_open {
@@ -308,7 +310,7 @@ impl<P: Policy> Engine<P> {
         let mut decision = Decision {
             limit: request.limit,
             ttl: max_ttl,
-            terms: SmallVec::new(),
+            terms: SmallVec::with_capacity(spots.len()),
         };
         let mut rank = i64::MIN;
         self.policy.begin(spots.len());

@@ -162,7 +162,7 @@ impl Holdback {
 pub struct Status {
     pub cause: Cause,
     pub remaining: Millis,
-    /// Of all names, rounded up.
+    /// Of the names that this node serves, rounded up.
     pub percent: usize,
 }
 
@@ -183,6 +183,7 @@ impl Recovery {
         }
     }
 
+    #[inline]
     pub fn holdbacks(&self) -> &[Holdback] {
         &self.holdbacks
     }
@@ -294,10 +295,17 @@ impl Recovery {
             .filter(|holdback| now < holdback.ends)
             .max_by_key(|holdback| holdback.ends)?;
         let closed = self.cells().into_iter().filter(|until| now < *until);
+        let (within, served) = match (&last.scope, &self.served) {
+            (Some(scope), Some(served)) => (
+                served.iter().filter(|&part| scope.contains(part)).count(),
+                served.iter().count(),
+            ),
+            _ => (1, 1),
+        };
         Some(Status {
             cause: last.cause,
             remaining: (last.ends - now).max(Millis(1)),
-            percent: (closed.count() * 100).div_ceil(CELLS),
+            percent: (closed.count() * within * 100).div_ceil(CELLS * served.max(1)),
         })
     }
 }

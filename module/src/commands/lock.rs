@@ -64,7 +64,7 @@ impl Node {
         about: About,
         decide: impl FnOnce(&mut Engine<Policies>, &mut Effects<'_, '_>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let mut checked = SmallVec::<[Opened<'_>; 1]>::new();
+        let mut checked = SmallVec::<[Opened<'_>; 1]>::with_capacity(names.len());
         let mut has_other_type = false;
         for (&name, &string) in names.iter().zip(args) {
             let (key, mut open) = (Key { db, name }, ctx.open(string));
