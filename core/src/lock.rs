@@ -116,15 +116,32 @@ impl Lock {
 pub struct Packed(Box<[u8]>);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+#[repr(C, packed)]
 struct Head {
-    token: u64,
-    granted: u64,
-    deadline: u64,
+    token: U56,
+    granted: U56,
+    deadline: U56,
     ttl: u32,
     revision: u16,
     /// The top bit says that extras follow.
     name_len: u16,
+}
+
+/// Room for any token or time. With a UUID owner, the bytes saved often mean a smaller allocation.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+struct U56(u32, u16, u8);
+
+impl U56 {
+    #[inline]
+    fn new(value: u64) -> Self {
+        Self(value as u32, (value >> 32) as u16, (value >> 48) as u8)
+    }
+
+    #[inline]
+    fn get(self) -> u64 {
+        u64::from(self.0) | u64::from(self.1) << 32 | u64::from(self.2) << 48
+    }
 }
 
 const HEAD: usize = size_of::<Head>();
@@ -148,9 +165,9 @@ impl Packed {
             _ => (bytes_of(&extras), HAS_EXTRAS),
         };
         let head = Head {
-            token: lease.token.0,
-            granted: lease.granted.0,
-            deadline: lease.deadline.0,
+            token: U56::new(lease.token.0),
+            granted: U56::new(lease.granted.0),
+            deadline: U56::new(lease.deadline.0),
             ttl: lease.ttl.0,
             revision: lease.revision,
             name_len: name.len() as u16 | flag,
@@ -187,9 +204,9 @@ impl Packed {
         Hold {
             owner: Owner(owner),
             lease: Lease {
-                token: Token(head.token),
-                granted: Instant(head.granted),
-                deadline: Instant(head.deadline),
+                token: Token(head.token.get()),
+                granted: Instant(head.granted.get()),
+                deadline: Instant(head.deadline.get()),
                 ttl: Millis(head.ttl),
                 revision: head.revision,
                 limit: Limit(limit),

@@ -90,7 +90,9 @@ impl Node {
                 .map_or(Instant::NEVER, |(_, at)| *at)
         {
             self.chores.stop_timer(ctx);
-            let after_ms = due.micros_since(self.now()).div_ceil(1000);
+            // The event loop rounds up too, so round down and, if that is early, go round again.
+            let after_us = due.micros_since(self.now());
+            let after_ms = (after_us / 1000).max((after_us > 0).into());
             self.chores.timer = Some((ctx.start_timer(after_ms), due));
             // Redis 7.0 has already chosen how long to sleep.
             ctx.wake_loop();
