@@ -167,6 +167,10 @@ fn a_lock_whose_key_is_evicted_moves_with_its_slot() {
             eventually("keys are evicted", || {
                 source.info_int("fencepost_evictions") >= 5
             });
+            if flavor == Flavor::Valkey91 && how == Migration::Atomic {
+                // Valkey waits for a lull in the slot's writes, and endless eviction leaves none.
+                source.ok("CONFIG SET maxmemory 0");
+            }
             cluster.move_slot("{b}", 1, how);
             holds.assert_exclude(&cluster.nodes[1]);
         }

@@ -77,8 +77,13 @@ impl<P: Policy> Engine<P> {
     ) -> Result<bool, Refusal> {
         let spots = &*self.spots(db, names);
         let mut missing = Spots::new();
-        for spot in spots {
-            match self.live_lease(now, spot, owner) {
+        // All the lookups first, so that a set's cache misses overlap.
+        let mut leases = SmallVec::<[_; 1]>::with_capacity(spots.len());
+        spots
+            .iter()
+            .for_each(|spot| leases.push(self.live_lease(now, spot, owner)));
+        for (spot, &lease) in spots.iter().zip(&leases) {
+            match lease {
                 Some(lease) if lease.token == token => {
                     self.end(now, spot, Hold { owner, lease }, Ending::Released, out);
                 }

@@ -29,10 +29,8 @@ pub fn on_set(node: &mut Node, call: Call<'_>, body: Body) -> Outcome {
     let mut words = Words(call.words);
     let positions = words.names()?;
     call.require_primary()?;
-    let (names, args): (SmallVec<[_; 4]>, SmallVec<[_; 4]>) = positions
-        .iter()
-        .map(|&(name, position)| (name, call.args[position]))
-        .unzip();
+    let names: SmallVec<[_; 4]> = positions.iter().map(|&(name, _)| name).collect();
+    let args: SmallVec<[_; 4]> = positions.iter().map(|&(_, at)| call.args[at]).collect();
     body(
         node,
         Call {

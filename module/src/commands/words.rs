@@ -85,13 +85,18 @@ impl<'a> Words<'a> {
 
     /// A set of names, sorted and each once, with their positions after the count.
     pub fn names(&mut self) -> Result<SmallVec<[Placed<'a>; 4]>, Error> {
-        let mut names: SmallVec<[_; 4]> = self.counted()?.iter().copied().zip(1..).collect();
-        names
+        let names = self.counted()?;
+        let mut sorted = SmallVec::<[_; 4]>::with_capacity(names.len());
+        for (name, position) in names.iter().zip(1..) {
+            sorted.push((leading_bytes(check_name(name)?), position));
+        }
+        let name = |position: usize| names[position - 1];
+        sorted.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| name(a.1).cmp(name(b.1))));
+        sorted.dedup_by(|a, b| a.0 == b.0 && name(a.1) == name(b.1));
+        Ok(sorted
             .iter()
-            .try_for_each(|(name, _)| check_name(name).map(drop))?;
-        names.sort_unstable_by_key(|(name, _)| *name);
-        names.dedup_by_key(|(name, _)| *name);
-        Ok(names)
+            .map(|&(_, position)| (name(position), position))
+            .collect())
     }
 
     #[inline]
@@ -172,6 +177,14 @@ fn check_name(name: &[u8]) -> Result<&[u8], Error> {
             "name must be at most {NAME_BYTES} bytes long, not {len}"
         ))),
     }
+}
+
+/// Orders names as their first 16 bytes do, which spares a sort most of its byte comparisons.
+fn leading_bytes(name: &[u8]) -> u128 {
+    let mut leading = [0; 16];
+    let len = name.len().min(leading.len());
+    leading[..len].copy_from_slice(&name[..len]);
+    u128::from_be_bytes(leading)
 }
 
 fn echo(word: &[u8]) -> Quoted<'_> {
