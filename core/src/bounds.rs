@@ -43,6 +43,6 @@ pub const RANKED_NAMES: usize = 128;
 /// How long a finished wait or hold stays in `LOCK.TOP`.
 pub const RANKED_FOR: Millis = Millis(600_000);
 /// Locks that one `LOCK.TOP BY hold` may look at.
-pub const RANKING_STEPS: usize = 50_000;
+pub const RANKING_STEPS: usize = 20_000;
 /// Holders, waiters and links of a chain that `LOCK.INFO` lists.
 pub const LISTED: usize = 100;
