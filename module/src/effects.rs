@@ -75,6 +75,12 @@ impl Name<'_> {
         }
     }
 
+    /// The engine mostly hands back the very slice that it was given.
+    #[inline]
+    fn is(&self, name: &[u8]) -> bool {
+        std::ptr::eq(self.bytes(), name) || self.bytes() == name
+    }
+
     #[inline]
     fn bytes(&self) -> &[u8] {
         match self {
@@ -157,7 +163,7 @@ impl<'a, 'k> Effects<'a, 'k> {
         let is_next = self
             .checked
             .get(self.current + 1)
-            .is_some_and(|next| next.name.bytes() == name);
+            .is_some_and(|next| next.name.is(name));
         self.current = match is_next {
             true => self.current + 1,
             false => (self
@@ -216,7 +222,7 @@ impl Outside for Effects<'_, '_> {
     fn changed(&mut self, key: Key<'_>, change: Change<'_>) {
         if self
             .current()
-            .is_none_or(|current| current.name.bytes() != key.name)
+            .is_none_or(|current| !current.name.is(key.name))
         {
             self.turn_to(key);
         }

@@ -64,8 +64,13 @@ impl Node {
     ) -> Result<T, Refusal> {
         let mut checked = SmallVec::<[Opened<'_>; 1]>::with_capacity(names.len());
         let mut has_other_type = false;
-        for (&name, &string) in names.iter().zip(args) {
-            let (key, mut open) = (Key { db, name }, ctx.open(string));
+        // All the keys first, so that a set's cache misses in the lock table overlap.
+        let mut keys = SmallVec::<[_; 1]>::with_capacity(names.len());
+        args[..names.len()]
+            .iter()
+            .for_each(|&string| keys.push((string, ctx.open(string))));
+        for (&name, (string, mut open)) in names.iter().zip(keys) {
+            let key = Key { db, name };
             match self.reconcile(now, key, &mut open, Missing::Deleted) {
                 Ok(exists) => checked.push(Opened::lent(key, string, open, exists)),
                 Err(why) if about == About::Name => return Err(why),
