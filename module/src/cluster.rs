@@ -3,14 +3,14 @@
 //! | Gossip              | Because                              | Whoever hears it                 |
 //! |---------------------|--------------------------------------|----------------------------------|
 //! | Its token clock     | A free name carries no token with it | Keeps pace                       |
-//! | Its own holdback    | A name under recovery has no key     | Honours it for slots it takes    |
+//! | Its holdbacks       | A name under recovery has no key     | Honours it for slots it takes    |
 //! | Its unsettled slots | A replica may not know of a move     | Holds them back if it's promoted |
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
 use bytemuck::{Pod, Zeroable};
-use fencepost_core::recovery::{Holdback, Partitions};
+use fencepost_core::recovery::{Cause, Holdback, Partitions};
 use fencepost_core::{Instant, Key, KeyBuf, Millis};
 
 use crate::ffi::Ctx;
@@ -33,6 +33,8 @@ pub struct Cluster {
     next_gossip: Instant,
     /// The id of the primary that this node last followed.
     followed: Vec<u8>,
+    /// The holdback that this node's promotion made for locks that had just moved in.
+    lost_import: Option<u64>,
     /// Slots into which locks have arrived that a replica may lack.
     arrivals: BTreeMap<u16, Arrival>,
     /// Each other primary's last word on its unsettled slots.
@@ -45,7 +47,7 @@ struct Arrival {
     offset: Option<u64>,
 }
 
-/// A slot whose leases a promoted replica might lack.  It goes on the wire as it lies in memory.
+/// A slot whose leases a promoted replica might lack. It goes on the wire as it lies in memory.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Unsettled {
@@ -127,14 +129,9 @@ impl Node {
         let reading = self.engine.token_reading(clocks.now);
         // A raised floor must run on here as it will on the others.
         self.engine.keep_pace(clocks.now, reading);
-        let own_id = self.recovery_file.own_holdback.map(|(id, _)| id);
-        let own = self
-            .engine
-            .recovery()
-            .holdbacks()
-            .iter()
-            .filter(|holdback| Some(holdback.id) == own_id);
-        let node_record = Holdback::encode(clocks, reading, own);
+        let restart = self.recovery_file.own_holdback.map(|(id, _)| id);
+        let holdbacks = (self.engine.recovery()).to_pass_on([restart, self.cluster.lost_import]);
+        let node_record = Holdback::encode(clocks, reading, holdbacks);
         ctx.gossip(&encode(
             &self.unsettled_slots(ctx, clocks.now, &shard),
             &node_record,
@@ -187,11 +184,9 @@ impl Node {
         }
         for mut holdback in holdbacks {
             if !self.engine.recovery().knows(holdback.id)
-                && let (Some(scope), Some(shard)) = (&mut holdback.scope, Shard::read(ctx))
+                && let Some(shard) = Shard::read(ctx)
             {
-                // The sender may have been replaced while it was down. Slots that are here already
-                // came by a failover, with their leases.
-                scope.subtract(&shard.owned);
+                holdback.spare(&shard.owned);
             }
             if self.engine.learn_holdback(clocks.now, holdback) {
                 self.announce_soon();
@@ -208,34 +203,60 @@ impl Node {
             .info(c"replication")
             .number("master_repl_offset")
             .unwrap_or(0);
-        let (mut slots, mut left_ms) = (Vec::new(), Vec::new());
+        let (mut half_moved, mut lost) = (Vec::new(), Vec::new());
         for (sender, unsettled) in std::mem::take(&mut self.cluster.unsettled) {
-            for Unsettled {
-                slot,
-                left_ms: left,
-                offset,
-            } in unsettled
-            {
-                let (slot, is_own_shard) = (slot as u16, sender == self.cluster.followed);
-                let may_lack_leases = match offset {
-                    IMPORTING => !is_own_shard && !shard.migrating.contains(&slot),
-                    _ => is_own_shard && reached < offset,
-                };
-                // Redis gives a promoted node its slots only later, so these are those last served.
-                if may_lack_leases && (is_own_shard || self.engine.recovery().serves(slot)) {
-                    slots.push(slot);
-                    left_ms.push(left);
+            for each in unsettled {
+                let (slot, is_own_shard) = (each.slot as u16, sender == self.cluster.followed);
+                match (each.offset, is_own_shard) {
+                    // Redis gives a promoted node its slots only later, so ask what it last served.
+                    (IMPORTING, false)
+                        if !shard.migrating.contains(&slot)
+                            && self.engine.recovery().serves(slot) =>
+                    {
+                        half_moved.push(each);
+                    }
+                    (offset @ ..IMPORTING, true) if reached < offset => lost.push(each),
+                    _ => {}
                 }
             }
         }
-        if let Some(left_ms) = left_ms.into_iter().max().filter(|_| settings::recovery()) {
-            let (now, scope) = (self.now(), Partitions::from_iter(slots));
-            self.engine.learn_holdback(
-                now,
-                Holdback::after_slot_move(unique_id(), scope, now + Millis(left_ms)),
-            );
-            self.log_recovery();
-        }
+        self.hold_back(Cause::HalfMove, &half_moved);
+        self.cluster.lost_import = self.hold_back(Cause::LostImport, &lost);
         self.cluster.next_gossip = Instant(0);
+    }
+
+    /// Gives the holdback's id, if one was needed.
+    fn hold_back(&mut self, cause: Cause, slots: &[Unsettled]) -> Option<u64> {
+        let longest_ms = slots.iter().map(|each| each.left_ms).max();
+        let left = Millis(longest_ms.filter(|_| settings::recovery())?);
+        let scope: Partitions = slots.iter().map(|each| each.slot as u16).collect();
+        let (id, now) = (unique_id(), self.now());
+        let holdback = Holdback::after_slot_move(id, cause, scope, now + left);
+        self.engine.learn_holdback(now, holdback);
+        self.log_recovery();
+        Some(id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_garbled_message_is_refused_or_read_within_its_bounds() {
+        let slots = [Unsettled::zeroed(); 3];
+        let whole = encode(&slots, b"record");
+        assert!(matches!(decode(&whole), Some((read, b"record")) if read.len() == 3));
+        let mut rng = StdRng::seed_from_u64(1);
+        for _ in 0..10_000 {
+            let mut message = whole.clone();
+            message[rng.random_range(0..4)] = rng.random_range(0..8);
+            message.truncate(rng.random_range(0..=whole.len()));
+            if let Some((slots, record)) = decode(&message) {
+                assert_eq!(encode(&slots, record), message);
+            }
+        }
     }
 }

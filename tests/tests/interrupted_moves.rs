@@ -89,7 +89,49 @@ fn the_target_fails_over_to_a_replica_that_lacks_the_locks() {
             let heir = &cluster.nodes[cluster.primary_of("{b}")];
             holds.assert_exclude(heir);
             heir.call("LOCK.ACQUIRE {c}unmoved owner").token();
+
+            cluster.await_gossip();
+            cluster.move_slot("{b}", 2, Migration::Legacy);
+            holds.assert_exclude(&cluster.nodes[2]);
         }
+    });
+}
+
+#[test]
+fn a_move_resumes_after_the_target_fails_over_without_the_key() {
+    // Valkey refuses a legacy move while a replica lags.
+    for flavor in [Flavor::Redis70, Flavor::Redis88] {
+        let mut cluster = cluster(flavor, true);
+        hold_and_begin_move(&cluster);
+        cluster.nodes[1].feed.set(Link::Congested);
+        cluster.nodes[0].migrate(&["{b}job"], &cluster.nodes[1]);
+        cluster.await_gossip();
+        cluster.fail_over(1, 4);
+        cluster.await_gossip();
+        let (source, heir) = (&cluster.nodes[0], &cluster.nodes[4]);
+        source.begin_move(source.slot("{b}"), heir);
+        assert_eq!(rival(source, heir), Reply::Nil);
+        source.finish_move(source.slot("{b}"), heir);
+        assert_eq!(rival(heir, heir), Reply::Nil);
+        cluster.move_slot("{b}", 0, Migration::Legacy);
+        assert_eq!(rival(source, source), Reply::Nil);
+    }
+}
+
+#[test]
+fn an_heir_passes_recovery_on_to_a_node_that_missed_it() {
+    each_flavor(|flavor| {
+        let mut cluster = cluster(flavor, true);
+        let holds = Holds::take(&cluster.nodes[0], "{b}");
+        cluster.nodes[2].shutdown("SAVE");
+        cluster.nodes[0].restart();
+        cluster.settle();
+        cluster.switch_over(0, 3);
+        cluster.nodes[2].restart();
+        cluster.settle();
+        cluster.await_gossip();
+        cluster.move_slot("{b}", 2, Migration::Legacy);
+        holds.assert_exclude(&cluster.nodes[2]);
     });
 }
 

@@ -12,7 +12,10 @@ pub enum Cause {
     Crash,
     Reboot,
     Damage,
-    SlotMove,
+    /// The leases are on the node to which the slots were moving.
+    HalfMove,
+    /// The leases had moved in, and were lost with the former primary.
+    LostImport,
 }
 
 impl Cause {
@@ -21,7 +24,8 @@ impl Cause {
             Self::Crash => "a server restarted without some leases that may still be running",
             Self::Reboot => "a machine restarted with no clean shutdown and may have lost leases",
             Self::Damage => "a server restarted with a damaged recovery file",
-            Self::SlotMove => "a failover interrupted a slot move, so leases may be missing here",
+            Self::HalfMove => "a failover interrupted a slot move, so leases may be missing here",
+            Self::LostImport => "a failover may have lost leases that had just moved to its shard",
         }
     }
 }
@@ -52,7 +56,7 @@ impl Partitions {
             .filter(|&partition| self.contains(partition))
     }
 
-    pub fn subtract(&mut self, other: &Self) {
+    fn subtract(&mut self, other: &Self) {
         (self.0.iter_mut().zip(&other.0)).for_each(|(mine, theirs)| *mine &= !theirs);
     }
 }
@@ -100,10 +104,18 @@ impl Holdback {
     }
 
     /// Every name of some partitions, for a node that was promoted while they moved.
-    pub fn after_slot_move(id: u64, scope: Partitions, until: Instant) -> Self {
+    pub fn after_slot_move(id: u64, cause: Cause, scope: Partitions, until: Instant) -> Self {
         Self {
             scope: Some(scope),
-            ..Self::new(id, Cause::SlotMove, vec![until; CELLS])
+            ..Self::new(id, cause, vec![until; CELLS])
+        }
+    }
+
+    /// A restarted server may have been replaced while it was down. Partitions that another node
+    /// has already came to it by that failover, with their leases.
+    pub fn spare(&mut self, taken_over: &Partitions) {
+        if let (Some(scope), false) = (&mut self.scope, self.cause == Cause::LostImport) {
+            scope.subtract(taken_over);
         }
     }
 
@@ -209,9 +221,20 @@ impl Recovery {
 
     /// Those that touch what this node serves.
     fn here(&self) -> impl Iterator<Item = &Holdback> + Clone {
-        self.holdbacks.iter().filter(|holdback| {
-            let scopes = holdback.scope.as_ref().zip(self.served.as_ref());
-            !holdback.is_lifted() && scopes.is_none_or(|(scope, served)| scope.overlaps(served))
+        (self.holdbacks.iter()).filter(|holdback| self.is_here(holdback))
+    }
+
+    fn is_here(&self, holdback: &Holdback) -> bool {
+        let scopes = holdback.scope.as_ref().zip(self.served.as_ref());
+        !holdback.is_lifted() && scopes.is_none_or(|(scope, served)| scope.overlaps(served))
+    }
+
+    /// Those that other nodes must know, in case partitions move to them. Only the node that made
+    /// a holdback, one of `own`, also tells them when it is lifted.
+    pub fn to_pass_on(&self, own: [Option<u64>; 2]) -> impl Iterator<Item = &Holdback> {
+        self.holdbacks.iter().filter(move |holdback| {
+            own.contains(&Some(holdback.id))
+                || holdback.cause != Cause::HalfMove && self.is_here(holdback)
         })
     }
 
@@ -234,7 +257,7 @@ impl Recovery {
         for holdback in self
             .holdbacks
             .iter_mut()
-            .filter(|h| h.cause == Cause::SlotMove)
+            .filter(|h| h.cause == Cause::HalfMove)
         {
             if let (Some(scope), Some(served)) = (&mut holdback.scope, &served) {
                 *scope = scope
