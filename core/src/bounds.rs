@@ -29,7 +29,7 @@ pub const DEADLOCK_EDGES: usize = 128;
 /// Expiries or hand-offs on one name in one step. The rest follow on the next turn.
 pub const BATCH: usize = 256;
 
-/// Parts of the lock table. Each grows and is swept alone, so ten million locks stall nobody.
+/// Parts of the lock table. Each is swept alone, so ten million locks stall nobody.
 pub const SHARDS: usize = 1 << 10;
 /// Groups of names that recovery tells apart. A thousand leases touch 6% of them.
 pub const CELLS: usize = 1 << 14;

@@ -1,6 +1,8 @@
 //! How recent grants ended, so that a late command can be told what happened.
 
-use xxhash_rust::xxh3::xxh3_64;
+use std::hash::BuildHasher;
+
+use hashbrown::DefaultHashBuilder;
 
 use crate::bounds::ENDINGS;
 use crate::policy::Ending;
@@ -19,6 +21,7 @@ struct Entry {
 pub struct Endings {
     ring: Box<[Entry]>,
     next: usize,
+    hasher: DefaultHashBuilder,
 }
 
 impl Default for Endings {
@@ -33,6 +36,7 @@ impl Default for Endings {
         Self {
             ring: vec![blank; ENDINGS].into(),
             next: 0,
+            hasher: DefaultHashBuilder::default(),
         }
     }
 }
@@ -43,7 +47,7 @@ impl Endings {
         self.ring[self.next] = Entry {
             token,
             name_hash: spot.stable_hash as u32,
-            owner_hash: owner_hash(owner),
+            owner_hash: self.hash(owner),
             ending,
         };
         self.next = (self.next + 1) % ENDINGS;
@@ -56,7 +60,7 @@ impl Endings {
         owner: Option<Owner<'_>>,
         token: Token,
     ) -> Vec<Option<Ending>> {
-        let owner_hash = owner.map(owner_hash);
+        let owner_hash = owner.map(|owner| self.hash(owner));
         let mut found = vec![None; spots.len()];
         let mut missing = spots.len();
         let (newer, older) = self.ring.split_at(self.next);
@@ -76,9 +80,9 @@ impl Endings {
         }
         found
     }
-}
 
-#[inline]
-fn owner_hash(owner: Owner<'_>) -> u16 {
-    xxh3_64(owner.0) as u16
+    #[inline]
+    fn hash(&self, owner: Owner<'_>) -> u16 {
+        self.hasher.hash_one(owner.0) as u16
+    }
 }

@@ -12,7 +12,7 @@ mod engine;
 mod holdings;
 pub mod insight;
 mod lease;
-mod lock;
+
 mod outside;
 pub mod policy;
 pub mod record;
@@ -27,5 +27,6 @@ pub use engine::{Acquired, Engine, Patience, Request, Settings};
 pub use lease::{Hold, Lease};
 pub use outside::{Admission, Answer, Caller, Change, Grant, Outside};
 pub use refusal::{Loss, Refusal};
+pub use table::Spot;
 pub use types::*;
 pub use waiting::WaiterId;

@@ -39,15 +39,14 @@ const LEDGER_1_HASH: u64 = 8_357_901_399_181_445_556;
 
 fn acquire(engine: &mut Engine<NoPolicy>, now: Instant, name: &str, ttl_ms: u32) -> Option<Token> {
     let request = Request {
-        db: Db(0),
-        names: &[name.as_bytes()],
         owner: Owner(&now.0.to_le_bytes()),
         ttl: Some(Millis(ttl_ms)),
         patience: Patience::Try,
         limit: Limit::EXCLUSIVE,
         priority: 0,
     };
-    match engine.acquire(now, &request, &mut Effects::at(now)) {
+    let spots = [engine.spot(key(name.as_bytes()))];
+    match engine.acquire(now, &spots, &request, &mut Effects::at(now)) {
         Ok(Acquired::Granted(grant)) => Some(grant.token),
         _ => None,
     }

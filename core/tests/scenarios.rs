@@ -86,6 +86,7 @@ impl Table {
         let token = option("#").map_or(Token(0), |number| self.tokens[number as usize - 1]);
         let ttl = option("ttl=").map(Millis);
         let (engine, out) = (&mut self.engine, &mut self.out);
+        let spots = engine.spots(db, &names);
         let text = |result: Result<u32, Refusal>| {
             result.map_or_else(|why| why.to_string(), |n| n.to_string())
         };
@@ -94,8 +95,6 @@ impl Table {
                 let wait = option("wait=").map(|ms| Patience::Wait(Millis(ms)));
                 let queue = option("queue=").map(|ms| Patience::Queue(Millis(ms)));
                 let request = Request {
-                    db,
-                    names: &names,
                     owner,
                     ttl: ttl.or(Some(Millis(100))),
                     patience: wait.or(queue).unwrap_or(Patience::Try),
@@ -106,7 +105,7 @@ impl Table {
                     },
                     priority: option("priority=").unwrap_or(0) as i32,
                 };
-                match engine.acquire(now, &request, out) {
+                match engine.acquire(now, &spots, &request, out) {
                     Ok(Acquired::Waiting(id)) => {
                         engine.attach(id, Caller(self.callers.len()));
                         self.callers.push((words[0].into(), id));
@@ -118,15 +117,15 @@ impl Table {
             }
             "renew" => text(
                 engine
-                    .renew(now, (db, &names), (owner, token), ttl, out)
+                    .renew(now, &spots, (owner, token), ttl, out)
                     .map(|left| left.0),
             ),
             "release" => text(
                 engine
-                    .release(now, (db, &names), (owner, token), out)
+                    .release(now, &spots, (owner, token), out)
                     .map(u32::from),
             ),
-            "check" => text(engine.check(now, key(names[0]), token).map(|left| left.0)),
+            "check" => text(engine.check(now, &spots[0], token).map(|left| left.0)),
             "revoke" => text(Ok(engine
                 .revoke(now, key(names[0]), (token, Ending::Revoked), out)
                 .into())),

@@ -51,8 +51,12 @@ impl Callers {
                 names,
                 owner,
             } if self.confirmations.are_needed() => {
-                self.confirmations
-                    .hold_grant(client, grant, arrived, (db, names, owner));
+                self.confirmations.hold_grant(
+                    client,
+                    grant,
+                    arrived,
+                    (db, names.iter().cloned(), owner),
+                );
             }
             Answer::Granted { grant, .. } => client.answer(grant_reply(grant, arrived)),
             Answer::NotGranted => client.answer(Reply::Nil),

@@ -6,7 +6,7 @@ use fencepost_core::policy::Ending;
 use fencepost_core::{Db, Instant, Key, KeyBuf, Millis, Owner, Refusal};
 
 use crate::effects::Effects;
-use crate::ffi::{self, Ctx, OwnedStr, Timer};
+use crate::ffi::{self, Ctx, Timer};
 use crate::gate::{Gate, Gatekeeper, may_replicate};
 use crate::keys::Missing;
 use crate::node::Node;
@@ -288,8 +288,7 @@ impl Node {
             .deadlines(key)
             .is_some_and(|(_, last)| last <= now);
         if has_ended && !self.site.keys.is_keyless(key) {
-            let open = &mut round.ctx.open(OwnedStr::new(key.name).as_str());
-            _ = self.reconcile(now, key, open, Missing::Forgotten);
+            _ = self.reconcile_name(round.ctx, now, key, Missing::Forgotten);
             round.is_productive |= !self.engine.has_lock(key);
         }
     }

@@ -52,14 +52,14 @@ impl Confirmations {
         client: Blocked,
         grant: Grant,
         arrived: Instant,
-        (db, names, owner): (Db, &[impl AsRef<[u8]>], Owner<'_>),
+        (db, names, owner): (Db, impl Iterator<Item = Bytes>, Owner<'_>),
     ) {
         let token = grant.token;
         if grant.is_new {
             self.untold.entry(token).or_insert_with(|| Untold {
                 token,
                 db,
-                names: names.iter().map(|name| name.as_ref().into()).collect(),
+                names: names.collect(),
                 owner: owner.0.into(),
                 pending_replies: 0,
             });

@@ -4,9 +4,8 @@ use std::ffi::CStr;
 
 use fencepost_core::policy::Ending;
 use fencepost_core::{
-    Admission, Answer, Bytes, Caller, Change, Db, Instant, Key, Outside, Refusal,
+    Admission, Answer, Bytes, Caller, Change, Db, Instant, Key, Outside, Refusal, Spot,
 };
-use smallvec::SmallVec;
 
 use crate::clock::with_wall;
 use crate::ffi::{Content, Ctx, Flags, OpenKey, OwnedStr, Str, Target};
@@ -26,84 +25,52 @@ pub struct Effects<'a, 'k> {
     /// A command with no AOF and no replication backlog need not build records.
     is_unheard: bool,
     has_written: bool,
-    /// The command's own keys, in order of name, still open from being checked.
-    checked: &'a mut [Opened<'k>],
+    names: Names<'a, 'k>,
     /// Any other key that a hand-off has reached.
     other: Option<Opened<'k>>,
-    /// Which of `checked` is changing. Past their end, it is `other`.
+    /// Which of `names` is changing. Past their end, it is `other`.
     current: usize,
-    /// Whether the current key should exist, once anything has changed.
-    is_held: Option<bool>,
-    events: SmallVec<[&'static CStr; 2]>,
+    /// Once anything has changed: the current key's database, and whether the key should exist.
+    unwritten: Option<(Db, bool)>,
+}
+
+/// A command's own names, in order, and the key of each.
+#[derive(Default)]
+pub struct Names<'a, 'k> {
+    pub spots: &'a [Spot<'a>],
+    pub keys: &'a mut [Opened<'k>],
 }
 
 pub struct Opened<'k> {
-    db: Db,
-    name: Name<'k>,
-    key: OpenKey<'k>,
-    exists: bool,
+    pub key: OpenKey<'k>,
+    pub exists: bool,
 }
 
 impl<'k> Opened<'k> {
-    #[inline]
-    pub fn lent(
-        Key { db, name }: Key<'k>,
-        string: Str<'k>,
-        key: OpenKey<'k>,
-        exists: bool,
-    ) -> Self {
+    /// Whoever first looks at the key sets `exists`.
+    #[inline(always)]
+    pub fn new(ctx: Ctx<'k>, name: Str<'_>) -> Self {
         Self {
-            db,
-            name: Name::Lent(string, name),
-            key,
-            exists,
-        }
-    }
-}
-
-enum Name<'a> {
-    Lent(Str<'a>, &'a [u8]),
-    Owned(OwnedStr),
-}
-
-impl Name<'_> {
-    #[inline]
-    fn as_str(&self) -> Str<'_> {
-        match self {
-            Self::Lent(name, _) => *name,
-            Self::Owned(name) => name.as_str(),
-        }
-    }
-
-    /// The engine mostly hands back the very slice that it was given.
-    #[inline]
-    fn is(&self, name: &[u8]) -> bool {
-        std::ptr::eq(self.bytes(), name) || self.bytes() == name
-    }
-
-    #[inline]
-    fn bytes(&self) -> &[u8] {
-        match self {
-            Self::Lent(_, bytes) => bytes,
-            Self::Owned(name) => name.as_str().bytes(),
+            key: ctx.open(name),
+            exists: true,
         }
     }
 }
 
 impl<'a, 'k> Effects<'a, 'k> {
     pub fn in_background(ctx: Ctx<'k>, site: &'a mut Site, now: Instant) -> Self {
-        let mut effects = Self::in_command(ctx, site, now, ctx.flags(), &mut []);
+        let mut effects = Self::in_command(ctx, site, now, ctx.flags(), Names::default());
         effects.is_unheard = false;
         effects
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn in_command(
         ctx: Ctx<'k>,
         site: &'a mut Site,
         now: Instant,
         flags: Flags,
-        checked: &'a mut [Opened<'k>],
+        names: Names<'a, 'k>,
     ) -> Self {
         let has_backlog = site.callers.confirmations.replicas.may_have_backlog;
         let is_unheard = !(has_backlog || flags.has_aof() || flags.in_cluster());
@@ -114,23 +81,29 @@ impl<'a, 'k> Effects<'a, 'k> {
             flags,
             is_unheard,
             has_written: false,
-            checked,
+            names,
             other: None,
             current: 0,
-            is_held: None,
-            events: SmallVec::new(),
+            unwritten: None,
         }
     }
 
-    #[inline]
-    fn current(&mut self) -> Option<&mut Opened<'k>> {
-        self.checked.get_mut(self.current).or(self.other.as_mut())
+    #[inline(always)]
+    fn current(&mut self) -> (Option<&mut Opened<'k>>, &mut Site) {
+        let own = self.names.keys.get_mut(self.current);
+        (own.or(self.other.as_mut()), self.site)
     }
 
-    #[inline]
+    /// The engine mostly hands back the very slice that it was given, which this alone can tell.
+    #[inline(always)]
+    fn is_own(&self, index: usize, name: &[u8]) -> bool {
+        (self.names.spots.get(index)).is_some_and(|spot| std::ptr::eq(spot.key.name, name))
+    }
+
+    #[inline(always)]
     fn write(&mut self) {
-        let opened = self.checked.get_mut(self.current).or(self.other.as_mut());
-        let (Some(opened), Some(is_held)) = (opened, self.is_held.take()) else {
+        let (ctx, is_unheard, unwritten) = (self.ctx, self.is_unheard, self.unwritten.take());
+        let (Some((db, is_held)), (Some(opened), site)) = (unwritten, self.current()) else {
             return;
         };
         match (std::mem::replace(&mut opened.exists, is_held), is_held) {
@@ -138,55 +111,46 @@ impl<'a, 'k> Effects<'a, 'k> {
             (true, false) => opened.key.delete(),
             _ => {}
         }
-        let name = opened.name.as_str();
-        self.site.keys.is_in_step(Key {
-            db: opened.db,
-            name: opened.name.bytes(),
-        });
-        self.has_written = true;
-        if !self.is_unheard {
-            self.ctx
-                .replicate(Target::Both, APPLY, name, self.site.record.bytes());
-            self.site.record.clear();
-        }
         opened.key.signal_modified();
-        self.events
-            .iter()
-            .for_each(|event| self.ctx.notify(event, name));
-        self.events.clear();
+        let name = opened.key.name();
+        if !site.keys.evicted.is_empty() {
+            let name = name.bytes();
+            site.keys.is_in_step(Key { db, name });
+        }
+        if !is_unheard {
+            ctx.replicate(Target::Both, APPLY, name, site.record.bytes());
+            site.record.clear();
+        }
+        self.has_written = true;
     }
 
     #[inline(never)]
-    fn turn_to(&mut self, Key { db, name }: Key<'_>) {
+    fn turn_to(&mut self, name: &[u8]) {
+        let spots = self.names.spots;
+        let own = match self.is_own(self.current + 1, name) {
+            true => Ok(self.current + 1),
+            false => spots.binary_search_by(|spot| spot.key.name.cmp(name)),
+        };
+        let is_current = match own {
+            Ok(index) => index == self.current,
+            Err(_) => (self.other.as_ref()).is_some_and(|other| other.key.name().bytes() == name),
+        };
+        if is_current {
+            return;
+        }
         self.write();
         self.other = None;
-        let is_next = self
-            .checked
-            .get(self.current + 1)
-            .is_some_and(|next| next.name.is(name));
-        self.current = match is_next {
-            true => self.current + 1,
-            false => (self
-                .checked
-                .binary_search_by(|opened| opened.name.bytes().cmp(name)))
-            .unwrap_or(self.checked.len()),
-        };
-        if self.current == self.checked.len() {
-            let name = OwnedStr::new(name);
-            let key = self.ctx.open(name.as_str());
+        self.current = own.unwrap_or(spots.len());
+        if own.is_err() {
+            let key = self.ctx.open(OwnedStr::new(name).as_str());
             let exists = !matches!(key.content(), Content::Nothing);
-            self.other = Some(Opened {
-                db,
-                name: Name::Owned(name),
-                key,
-                exists,
-            });
+            self.other = Some(Opened { key, exists });
         }
     }
 }
 
 impl Drop for Effects<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.write();
         if self.is_unheard && self.has_written {
@@ -218,13 +182,10 @@ impl Outside for Effects<'_, '_> {
         Admission::Now
     }
 
-    #[inline]
+    #[inline(always)]
     fn changed(&mut self, key: Key<'_>, change: Change<'_>) {
-        if self
-            .current()
-            .is_none_or(|current| !current.name.is(key.name))
-        {
-            self.turn_to(key);
+        if !self.is_own(self.current, key.name) {
+            self.turn_to(key.name);
         }
         if !self.is_unheard {
             self.site.record.change(with_wall(self.now), change);
@@ -237,19 +198,17 @@ impl Outside for Effects<'_, '_> {
                 ending, was_last, ..
             } => (!was_last, ending.map(event_for)),
         };
-        self.is_held = Some(is_held);
-        if let Some(event) = event {
-            self.events.push(event);
-        }
-        if let (
-            Change::Granted(_),
-            Some(Opened {
-                exists: true, key, ..
-            }),
-        ) = (change, self.current())
-        {
+        self.unwritten = Some((key.db, is_held));
+        let ctx = self.ctx;
+        let (Some(opened), _) = self.current() else {
+            return;
+        };
+        if opened.exists && matches!(change, Change::Granted(_)) {
             // An EXPIRE that was meant for an earlier holder must not cut this lease.
-            key.persist();
+            opened.key.persist();
+        }
+        if let Some(event) = event {
+            ctx.notify(event, opened.key.name());
         }
     }
 

@@ -13,7 +13,7 @@
 use std::collections::VecDeque;
 
 use fencepost_core::record::{self, Step};
-use fencepost_core::{Clocks, Db, Instant, Key, KeyBuf, Refusal};
+use fencepost_core::{Clocks, Db, Instant, Key, KeyBuf, Refusal, Spot};
 use hashbrown::HashSet;
 
 use crate::ffi::{self, Content, Ctx, OpenKey, OwnedStr, Scan, Str, Target};
@@ -80,30 +80,27 @@ pub enum Missing {
 
 impl Node {
     /// Applies the rule, and says whether the key exists. It writes nothing that replicates.
-    #[inline]
+    #[inline(always)]
     pub fn reconcile(
         &mut self,
         now: Instant,
-        key: Key<'_>,
+        spot: &Spot<'_>,
         open: &mut OpenKey<'_>,
         missing: Missing,
     ) -> Result<bool, Refusal> {
         let is_overwritten = match open.content() {
             Content::Marker => return Ok(true),
             Content::Parcel(parcel) => {
-                self.adopt(key, parcel);
+                self.adopt(spot.key, parcel);
                 open.discard_parcel();
                 return Ok(true);
             }
             Content::Nothing => false,
             Content::OtherType => true,
         };
-        if self.engine.has_lock(key) && (is_overwritten || !self.site.keys.is_keyless(key)) {
-            self.site.keys.is_in_step(key);
-            match missing {
-                Missing::Deleted => self.engine.deleted(now, key),
-                Missing::Forgotten => self.engine.forget(now, key),
-            }
+        if self.engine.has_lock_at(spot) && (is_overwritten || !self.site.keys.is_keyless(spot.key))
+        {
+            self.key_lost(now, spot.key, missing);
         }
         if is_overwritten {
             Err(Refusal::WrongType)
@@ -120,12 +117,17 @@ impl Node {
         key: Key<'_>,
         missing: Missing,
     ) -> Result<bool, Refusal> {
-        self.reconcile(
-            now,
-            key,
-            &mut ctx.open(OwnedStr::new(key.name).as_str()),
-            missing,
-        )
+        let open = &mut ctx.open(OwnedStr::new(key.name).as_str());
+        self.reconcile(now, &self.engine.spot(key), open, missing)
+    }
+
+    #[cold]
+    fn key_lost(&mut self, now: Instant, key: Key<'_>, missing: Missing) {
+        self.site.keys.is_in_step(key);
+        match missing {
+            Missing::Deleted => self.engine.deleted(now, key),
+            Missing::Forgotten => self.engine.forget(now, key),
+        }
     }
 
     /// Takes in what has been loaded or restored. After a `RESTORE` this runs before the reply goes
@@ -137,7 +139,7 @@ impl Node {
             ctx.select(key.db);
             let open = &mut ctx.open(OwnedStr::new(key.name).as_str());
             if let Content::Parcel(_) = open.content() {
-                _ = self.reconcile(now, key, open, Missing::Forgotten);
+                _ = self.reconcile(now, &self.engine.spot(key), open, Missing::Forgotten);
             }
             if self.is_uninstalling {
                 self.engine.forget(now, key);

@@ -75,7 +75,7 @@ pub fn install(node: Node) {
 }
 
 /// `None` if Redis has called back from inside the module's own work.
-#[inline]
+#[inline(always)]
 pub fn with<T>(work: impl FnOnce(&mut Node) -> T) -> Option<T> {
     lock()?.as_mut().map(work)
 }

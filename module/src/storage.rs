@@ -204,7 +204,12 @@ impl Node {
         );
         let steps = record::read(record, clocks)?;
         let mut open = ctx.open(name);
-        _ = self.reconcile(clocks.now, key, &mut open, Missing::Forgotten);
+        _ = self.reconcile(
+            clocks.now,
+            &self.engine.spot(key),
+            &mut open,
+            Missing::Forgotten,
+        );
         if key.name.len() <= bounds::NAME_BYTES && !self.is_uninstalling {
             self.engine.apply(clocks.now, key, &steps);
         }

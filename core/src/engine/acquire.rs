@@ -8,8 +8,7 @@ use crate::policy::{Ending, Facts, Objection, Policy, Terms};
 use crate::table::Spot;
 use crate::waiting::{Decision, Place, State, Waiter};
 use crate::{
-    Answer, Change, Db, Grant, Hold, Instant, Lease, Limit, Millis, Outside, Owner, Refusal,
-    WaiterId,
+    Answer, Change, Grant, Hold, Instant, Lease, Limit, Millis, Outside, Owner, Refusal, WaiterId,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,8 +22,6 @@ pub enum Patience {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
-    pub db: Db,
-    pub names: &'a [&'a [u8]],
     pub owner: Owner<'a>,
     pub ttl: Option<Millis>,
     pub patience: Patience,
@@ -41,24 +38,20 @@ pub enum Acquired {
 }
 
 impl<P: Policy> Engine<P> {
+    /// Inlined with all that a free name needs, so that a caller with one name has no loops.
+    #[inline(always)]
     pub fn acquire(
         &mut self,
         now: Instant,
+        spots: &[Spot<'_>],
         request: &Request<'_>,
         out: &mut impl Outside,
     ) -> Result<Acquired, Refusal> {
         self.settings.check_ttl(request.ttl)?;
-        let spots = &*self.spots(request.db, request.names);
         let is_in_use = |spot| self.table.get(spot).is_some() || self.is_awaited(spot);
         let is_any_in_use = spots.iter().any(is_in_use);
-        if is_any_in_use {
-            self.settle_all(now, spots, out);
-            if let Some(grant) = self.resend_by_holder(now, request, spots)? {
-                return Ok(Acquired::Granted(grant));
-            }
-            if let Some(id) = self.resend_by_waiter(now, request, spots, out)? {
-                return self.ask_again(now, id, request.patience, spots, out);
-            }
+        if is_any_in_use && let Some(acquired) = self.resend(now, spots, request, out)? {
+            return Ok(acquired);
         }
 
         let is_open = (!is_any_in_use && self.recovery.holdbacks().is_empty())
@@ -74,8 +67,8 @@ impl<P: Policy> Engine<P> {
             let place = self.waiting.next_place(self.policy.generation(), rank);
             if !self.is_turn_of(now, spots, request.limit, Some(place)) {
                 let waiter = Waiter {
-                    db: request.db,
-                    names: request.names.iter().map(|&name| name.into()).collect(),
+                    db: spots[0].key.db,
+                    names: spots.iter().map(|spot| spot.key.name.into()).collect(),
                     owner: request.owner.0.into(),
                     decision,
                     place,
@@ -91,6 +84,22 @@ impl<P: Policy> Engine<P> {
         }
         let grant = self.grant(now, spots, request.owner, &decision, out);
         Ok(Acquired::Granted(grant))
+    }
+
+    /// Brings the names up to date, and answers the request if it repeats an earlier one.
+    fn resend(
+        &mut self,
+        now: Instant,
+        spots: &[Spot<'_>],
+        request: &Request<'_>,
+        out: &mut impl Outside,
+    ) -> Result<Option<Acquired>, Refusal> {
+        self.settle_all(now, spots, out);
+        if let Some(grant) = self.resend_by_holder(now, request, spots)? {
+            return Ok(Some(Acquired::Granted(grant)));
+        }
+        let waiter = self.resend_by_waiter(now, request, spots, out)?;
+        (waiter.map(|id| self.ask_again(now, id, request.patience, spots, out))).transpose()
     }
 
     #[inline]
@@ -115,7 +124,7 @@ impl<P: Policy> Engine<P> {
     }
 
     /// The one place where a lease begins.
-    #[inline]
+    #[inline(always)]
     pub(super) fn grant(
         &mut self,
         now: Instant,
@@ -127,15 +136,8 @@ impl<P: Policy> Engine<P> {
         let (token, ttl) = (self.tokens.next(now), decision.ttl);
         self.table.ledger.note_length(ttl);
         for (spot, &terms) in spots.iter().zip(&decision.terms) {
-            // A crowd's expiries end a batch at a time, so this owner's may still be there.
-            if let Some(lapsed) = self.table.get(spot).and_then(|lock| lock.of(owner)) {
-                self.end(
-                    now,
-                    spot,
-                    HoldBuf::from(lapsed).as_hold(),
-                    Ending::Withdrawn,
-                    out,
-                );
+            if self.table.get(spot).is_some() {
+                self.withdraw_lapsed(now, spot, owner, out);
             }
             let lease = Lease {
                 token,
@@ -159,6 +161,20 @@ impl<P: Policy> Engine<P> {
             ttl,
             at: now,
             is_new: true,
+        }
+    }
+
+    /// A crowd's expiries end a batch at a time, so this owner's may still be there.
+    fn withdraw_lapsed(
+        &mut self,
+        now: Instant,
+        spot: &Spot<'_>,
+        owner: Owner<'_>,
+        out: &mut impl Outside,
+    ) {
+        if let Some(lapsed) = self.table.get(spot).and_then(|lock| lock.of(owner)) {
+            let lapsed = HoldBuf::from(lapsed);
+            self.end(now, spot, lapsed.as_hold(), Ending::Withdrawn, out);
         }
     }
 
@@ -208,7 +224,7 @@ impl<P: Policy> Engine<P> {
                 .names
                 .iter()
                 .map(|name| &**name)
-                .eq(request.names.iter().copied());
+                .eq(spots.iter().map(|spot| spot.key.name));
             let (id, limit) = (waiter.place.id, waiter.decision.limit);
             if waiter.lapses <= now {
                 self.dismiss(now, id, Answer::NotGranted, out);
@@ -298,7 +314,7 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Asks the policy about each name. Any objection wins; the least TTL and latest rank apply.
-    #[inline]
+    #[inline(always)]
     fn decide(
         &mut self,
         now: Instant,
@@ -326,10 +342,13 @@ impl<P: Policy> Engine<P> {
                 will_wait,
                 ..self.facts(now, spot, request.owner)
             };
-            let offer = self
-                .check_nesting(&facts)
-                .and_then(|()| self.policy.on_acquire(&facts))
-                .map_err(|objection| self.note_objection(request.db, &facts, objection))?;
+            if self.policy.watches_nesting()
+                && let Err(objection) = self.check_nesting(&facts)
+            {
+                return Err(self.note_objection(spot.key.db, &facts, objection));
+            }
+            let offer = (self.policy.on_acquire(&facts))
+                .map_err(|objection| self.note_objection(spot.key.db, &facts, objection))?;
 
             let terms = Terms {
                 hold_min: offer.terms.hold_min.min(max_ttl),
@@ -343,7 +362,7 @@ impl<P: Policy> Engine<P> {
             }
             if will_wait {
                 rank = rank.max(self.policy.on_queue(&facts).unwrap_or_else(|objection| {
-                    self.note_objection(request.db, &facts, objection);
+                    self.note_objection(spot.key.db, &facts, objection);
                     i64::MAX
                 }));
             }
@@ -352,11 +371,7 @@ impl<P: Policy> Engine<P> {
     }
 
     /// The policy's budget for the request bounds this.
-    #[inline]
     fn check_nesting(&mut self, facts: &Facts<'_>) -> Result<(), Objection> {
-        if !self.policy.watches_nesting() {
-            return Ok(());
-        }
         for held in self.holdings.of(facts.owner).into_iter().flatten() {
             let spot = self.table.spot(held.as_key());
             if self

@@ -8,8 +8,8 @@ use super::Engine;
 use crate::bounds::{LISTED, RANKING_STEPS};
 use crate::crowd::Load;
 use crate::insight::{Blocker, Link, LockView, Rank, RankBy, WaiterView};
-use crate::lock::Lock;
 use crate::policy::Policy;
+use crate::table::{Lock, Spot};
 use crate::waiting::{Queue, State, Waiter};
 use crate::{Hold, Instant, Key, KeyBuf, Limit, Millis, Owner};
 
@@ -23,13 +23,17 @@ impl<P: Policy> Engine<P> {
     }
 
     #[inline]
-    fn lock(&self, key: Key<'_>) -> Option<&Lock> {
+    fn lock(&self, key: Key<'_>) -> Option<Lock<'_>> {
         self.table.get(&self.table.spot(key))
     }
 
-    #[inline]
     pub fn has_lock(&self, key: Key<'_>) -> bool {
-        self.lock(key).is_some()
+        self.has_lock_at(&self.spot(key))
+    }
+
+    #[inline(always)]
+    pub fn has_lock_at(&self, spot: &Spot<'_>) -> bool {
+        self.table.get(spot).is_some()
     }
 
     /// When the first and the last of the name's leases end.

@@ -3,7 +3,8 @@
 //! One name, a set, a shared lock and a semaphore are all a request for room on some names. Every
 //! command first ends the leases on its names that have run out, so no answer depends on a timer.
 //!
-//! Callers pass names sorted and without duplicates, within the bounds of [`crate::bounds`].
+//! Callers pass names of one database, sorted and without duplicates, within
+//! the bounds of [`crate::bounds`].
 
 mod acquire;
 mod deadlock;
@@ -20,10 +21,9 @@ use crate::crowd::Load;
 use crate::endings::Endings;
 use crate::holdings::Holdings;
 use crate::insight::{Event, Insight};
-use crate::lock::Lock;
 use crate::policy::{Facts, Objection, Policy};
 use crate::recovery::{Ledger, Recovery};
-use crate::table::{Spot, Table};
+use crate::table::{Lock, Spot, Table};
 use crate::tokens::Tokens;
 use crate::waiting::{Queue, Waiting};
 use crate::{Db, Hold, Instant, Key, Lease, Limit, Millis, Owner, Refusal};
@@ -63,8 +63,6 @@ pub struct Engine<P> {
     recovery: Recovery,
 }
 
-type Spots<'a> = SmallVec<[Spot<'a>; 1]>;
-
 impl<P: Policy> Engine<P> {
     /// `partition_of` says which part of a cluster a name is in.
     pub fn new(policy: P, ledger: Ledger, partition_of: fn(&[u8]) -> u16) -> Self {
@@ -81,19 +79,18 @@ impl<P: Policy> Engine<P> {
         }
     }
 
+    /// What a command calls a name, once it is hashed.
     #[inline(always)]
-    fn spots<'a>(&self, db: Db, names: &'a [impl AsRef<[u8]>]) -> Spots<'a> {
-        let spot = |name: &'a _| {
-            let name = AsRef::as_ref(name);
-            self.table.spot(Key { db, name })
-        };
-        match names {
-            [name] => SmallVec::from_buf([spot(name)]),
-            _ => names.iter().map(spot).collect(),
-        }
+    pub fn spot<'a>(&self, key: Key<'a>) -> Spot<'a> {
+        self.table.spot(key)
     }
 
-    #[inline]
+    pub fn spots<'a>(&self, db: Db, names: &'a [impl AsRef<[u8]>]) -> SmallVec<[Spot<'a>; 1]> {
+        let keys = names.iter().map(AsRef::as_ref).map(|name| Key { db, name });
+        keys.map(|key| self.spot(key)).collect()
+    }
+
+    #[inline(always)]
     fn live_lease(&self, now: Instant, spot: &Spot<'_>, owner: Owner<'_>) -> Option<Lease> {
         let lease = self.table.get(spot)?.of(owner)?.lease;
         lease.is_live(now).then_some(lease)
@@ -120,7 +117,7 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Adds a hold that shares neither owner nor token with another on the name.
-    #[inline]
+    #[inline(always)]
     fn insert_hold(&mut self, spot: &Spot<'_>, hold: Hold<'_>) {
         self.table.insert(spot, hold);
         if self.policy.watches_nesting() {
@@ -129,7 +126,7 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Says whether that was the name's last hold.
-    #[inline]
+    #[inline(always)]
     fn remove_hold(&mut self, spot: &Spot<'_>, hold: Hold<'_>) -> bool {
         self.holdings.remove(hold.owner, spot.key);
         self.table.remove(spot, &hold.lease)
@@ -143,7 +140,7 @@ impl<P: Policy> Engine<P> {
     }
 
     /// What is true of a name whichever hook asks.
-    #[inline]
+    #[inline(always)]
     fn facts<'a>(&self, now: Instant, spot: &Spot<'a>, owner: Owner<'a>) -> Facts<'a> {
         Facts {
             now,

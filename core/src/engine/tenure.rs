@@ -2,12 +2,12 @@
 
 use smallvec::SmallVec;
 
-use super::{Engine, HoldBuf, Spots};
+use super::{Engine, HoldBuf};
 use crate::insight::Event;
 use crate::policy::{Ending, Facts, Objection, Policy};
 use crate::table::Spot;
 use crate::{
-    Change, Db, Hold, Instant, Key, Lease, Limit, Loss, Millis, Outside, Owner, Refusal, Token,
+    Change, Hold, Instant, Key, Lease, Limit, Loss, Millis, Outside, Owner, Refusal, Token,
 };
 
 impl<P: Policy> Engine<P> {
@@ -15,13 +15,12 @@ impl<P: Policy> Engine<P> {
     pub fn renew(
         &mut self,
         now: Instant,
-        (db, names): (Db, &[&[u8]]),
+        spots: &[Spot<'_>],
         (owner, token): (Owner<'_>, Token),
         ttl: Option<Millis>,
         out: &mut impl Outside,
     ) -> Result<Millis, Refusal> {
         self.settings.check_ttl(ttl)?;
-        let spots = &*self.spots(db, names);
         self.settle_all(now, spots, out);
         let leases = (spots.iter())
             .map(|spot| self.trusted_lease(now, spot, Some(owner), token))
@@ -37,10 +36,10 @@ impl<P: Policy> Engine<P> {
             let wanted = match self.policy.on_renew(&facts) {
                 Ok(ttl) => now + ttl,
                 Err(fault @ Objection::Fault(_)) => {
-                    self.note_objection(db, &facts, fault);
+                    self.note_objection(spot.key.db, &facts, fault);
                     now + lease.ttl
                 }
-                Err(denial) => return Err(self.note_objection(db, &facts, denial)),
+                Err(denial) => return Err(self.note_objection(spot.key.db, &facts, denial)),
             };
             if lease.cap() <= lease.deadline && lease.deadline < wanted {
                 let denial = Objection::Denied(format!(
@@ -48,7 +47,7 @@ impl<P: Policy> Engine<P> {
                     lease.terms.hold_max.0,
                     (lease.deadline - now).0
                 ));
-                return Err(self.note_objection(db, &facts, denial));
+                return Err(self.note_objection(spot.key.db, &facts, denial));
             }
             deadline = deadline.min(wanted).min(lease.cap());
         }
@@ -68,26 +67,21 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Frees what the grant still holds. False means that all of it was released before.
+    #[inline(always)]
     pub fn release(
         &mut self,
         now: Instant,
-        (db, names): (Db, &[&[u8]]),
+        spots: &[Spot<'_>],
         (owner, token): (Owner<'_>, Token),
         out: &mut impl Outside,
     ) -> Result<bool, Refusal> {
-        let spots = &*self.spots(db, names);
-        let mut missing = Spots::new();
-        // All the lookups first, so that a set's cache misses overlap.
-        let mut leases = SmallVec::<[_; 1]>::with_capacity(spots.len());
-        spots
-            .iter()
-            .for_each(|spot| leases.push(self.live_lease(now, spot, owner)));
-        for (spot, &lease) in spots.iter().zip(&leases) {
-            match lease {
+        let mut missing = Vec::new();
+        for spot in spots {
+            match self.live_lease(now, spot, owner) {
                 Some(lease) if lease.token == token => {
                     self.end(now, spot, Hold { owner, lease }, Ending::Released, out);
                 }
-                _ => missing.push(*spot),
+                _ => missing.push(spot.clone()),
             }
         }
         let released_any = missing.len() < spots.len();
@@ -105,8 +99,8 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Time left. It changes nothing.
-    pub fn check(&self, now: Instant, key: Key<'_>, token: Token) -> Result<Millis, Refusal> {
-        let lease = self.trusted_lease(now, &self.table.spot(key), None, token)?;
+    pub fn check(&self, now: Instant, spot: &Spot<'_>, token: Token) -> Result<Millis, Refusal> {
+        let lease = self.trusted_lease(now, spot, None, token)?;
         Ok(lease.deadline - now)
     }
 
@@ -133,7 +127,7 @@ impl<P: Policy> Engine<P> {
     }
 
     /// The one place where a lease ends.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end(
         &mut self,
         now: Instant,
@@ -160,7 +154,7 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_ending(
         &mut self,
         now: Instant,
@@ -172,6 +166,15 @@ impl<P: Policy> Engine<P> {
         let ended = now.min(lease.deadline);
         self.endings.note(spot, owner, lease.token, ending);
         self.insight.held(ended, spot.key, lease.granted);
+        if ending != Ending::Released || self.policy.watches_endings() {
+            self.report_ending(now, spot, hold, ending);
+        }
+    }
+
+    /// Tells the log and the policy.
+    fn report_ending(&mut self, now: Instant, spot: &Spot<'_>, hold: Hold<'_>, ending: Ending) {
+        let Hold { owner, lease } = hold;
+        let held = now.min(lease.deadline) - lease.granted;
         let event = match ending {
             Ending::Released => None,
             Ending::Expired => Some(Event::Expired),
@@ -179,16 +182,12 @@ impl<P: Policy> Engine<P> {
             Ending::Withdrawn => return,
         };
         if let Some(event) = event {
-            let detail = format!(
-                "token {}, held for {} ms",
-                lease.token.0,
-                (ended - lease.granted).0
-            );
+            let detail = format!("token {}, held for {} ms", lease.token.0, held.0);
             self.insight.note(now, event, spot.key, owner, detail);
         }
         if self.policy.watches_endings() {
             let facts = Facts {
-                held: ended - lease.granted,
+                held,
                 ..self.lease_facts(now, spot, hold)
             };
             self.policy.begin(1);
@@ -218,7 +217,9 @@ impl<P: Policy> Engine<P> {
         hold.filter(|hold| owner.is_none_or(|owner| owner == hold.owner))
             .filter(|hold| self.is_trusted(now, spot, &hold.lease))
             .map(|hold| hold.lease)
-            .ok_or_else(|| Refusal::NotHeld(self.losses(now, &[*spot], owner, token)[0]))
+            .ok_or_else(|| {
+                Refusal::NotHeld(self.losses(now, std::slice::from_ref(spot), owner, token)[0])
+            })
     }
 
     /// For each name, the first known reason why this grant does not hold it.

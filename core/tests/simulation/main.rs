@@ -127,12 +127,11 @@ impl World {
             Limit(ask.limit as u32),
         );
         let acquired = with_names(&ask.names, |names| {
-            let (db, owner, priority) = (Db(0), Owner(&[owner as u8]), ask.priority);
+            let (owner, priority) = (Owner(&[owner as u8]), ask.priority);
             self.primary.acquire(
                 now,
+                &self.primary.spots(Db(0), names),
                 &Request {
-                    db,
-                    names,
                     owner,
                     ttl,
                     patience,
@@ -200,16 +199,18 @@ impl World {
         let believes = self.auditor.holds(now.0, token.0);
         let (primary, out) = (&mut self.primary, &mut self.out);
         let is_held = with_names(&names, |names| match self.rng.random_range(0..4) {
-            0 => primary.check(now, key(names[0]), token).is_ok(),
+            0 => primary
+                .check(now, &primary.spot(key(names[0])), token)
+                .is_ok(),
             1 if believes || !self.has_failed => {
-                let renewed = primary.renew(now, (Db(0), names), holder, None, out);
+                let renewed = primary.renew(now, &primary.spots(Db(0), names), holder, None, out);
                 renewed
                     .map(|left| self.auditor.renewed(now.0, token.0, (now + left).0))
                     .is_ok()
             }
             _ => {
                 self.auditor.released(token.0);
-                primary.release(now, (Db(0), names), holder, out) == Ok(true)
+                primary.release(now, &primary.spots(Db(0), names), holder, out) == Ok(true)
             }
         });
         assert!(

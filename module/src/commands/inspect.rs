@@ -31,13 +31,12 @@ pub fn info(
         ctx,
         flags,
         now,
-        words,
-        ..
+        args,
     }: Call<'_>,
 ) -> Outcome {
     let key = Key {
         db: ctx.db(),
-        name: Words(words).name()?,
+        name: Words(args).name()?,
     };
     let missing = if flags.is_primary() {
         Missing::Deleted
@@ -106,7 +105,7 @@ fn read_count(words: &mut Words<'_>, kept: usize) -> Result<usize, Error> {
 }
 
 pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {
-    let (mut words, mut by, mut most) = (Words(call.words), None, None);
+    let (mut words, mut by, mut most) = (Words(call.args), None, None);
     while !words.0.is_empty() {
         if words.keyword("COUNT") {
             once(&mut most, read_count(&mut words, RANKED_NAMES)?, "COUNT")?;
@@ -146,7 +145,7 @@ pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {
 }
 
 pub fn log(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(call.words);
+    let mut words = Words(call.args);
     let most = words
         .keyword("COUNT")
         .then(|| read_count(&mut words, LOG_ENTRIES))

@@ -5,11 +5,15 @@ use crate::ffi::{self, Ctx, Keys, Reply, Str};
 use crate::node::Node;
 
 pub fn apply(node: &mut Node, call: Call<'_>) -> Outcome {
-    replay(call, || node.apply(call.ctx, call.args[0], call.words[1]))
+    replay(call, || {
+        node.apply(call.ctx, call.args[0], call.args[1].bytes())
+    })
 }
 
 pub fn state(node: &mut Node, call: Call<'_>) -> Outcome {
-    replay(call, || node.apply_state(call.words[0], call.words[1]))
+    replay(call, || {
+        node.apply_state(call.args[0].bytes(), call.args[1].bytes())
+    })
 }
 
 fn replay(call: Call<'_>, apply: impl FnOnce() -> anyhow::Result<()>) -> Outcome {

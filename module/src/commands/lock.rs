@@ -1,46 +1,55 @@
 //! The lock commands. Each parses, checks its keys, lets the engine decide, and replies.
 
 use fencepost_core::policy::Ending;
-use fencepost_core::{Acquired, Db, Engine, Key, Loss, Patience, Refusal};
+use fencepost_core::{Acquired, Engine, Key, Loss, Patience, Refusal};
 use fencepost_host::Policies;
 use smallvec::SmallVec;
 
 use super::words::Words;
 use super::{Call, Error, Outcome};
 use crate::callers::grant_reply;
-use crate::effects::{Effects, Opened};
+use crate::effects::{Effects, Names, Opened};
 use crate::ffi::Reply;
 use crate::keys::Missing;
 use crate::node::Node;
 
-/// The rest of a command, once its names are read. The call's `args` start with those names.
-pub type Body = for<'a> fn(&mut Node, Call<'a>, Db, &'a [&'a [u8]], Words<'a>) -> Outcome;
-
+/// Reads a command's one name and opens its key. `body` is the rest of the command.
 #[inline(always)]
-pub fn on_name(node: &mut Node, call: Call<'_>, body: Body) -> Outcome {
-    let mut words = Words(call.words);
-    words.name()?;
+pub fn on_name<'a>(
+    node: &mut Node,
+    call: Call<'a>,
+    body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Words<'a>) -> Outcome,
+) -> Outcome {
+    let mut words = Words(call.args);
+    let (db, name) = (call.ctx.db(), words.name()?);
     call.require_primary()?;
-    body(node, call, call.ctx.db(), &call.words[..1], words)
+    let names = Names {
+        spots: &[node.engine.spot(Key { db, name })],
+        keys: &mut [Opened::new(call.ctx, call.args[0])],
+    };
+    body(node, call, names, words)
 }
 
 #[inline(always)]
-pub fn on_set(node: &mut Node, call: Call<'_>, body: Body) -> Outcome {
-    let mut words = Words(call.words);
-    let positions = words.names()?;
+pub fn on_set<'a>(
+    node: &mut Node,
+    call: Call<'a>,
+    body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Words<'a>) -> Outcome,
+) -> Outcome {
+    let mut words = Words(call.args);
+    let (db, sorted) = (call.ctx.db(), words.names()?);
     call.require_primary()?;
-    let names: SmallVec<[_; 4]> = positions.iter().map(|&(name, _)| name).collect();
-    let args: SmallVec<[_; 4]> = positions.iter().map(|&(_, at)| call.args[at]).collect();
-    body(
-        node,
-        Call {
-            args: &args,
-            ..call
-        },
-        call.ctx.db(),
-        &names,
-        words,
-    )
+    let mut spots = SmallVec::<[_; 4]>::with_capacity(sorted.len());
+    let mut keys = SmallVec::<[_; 4]>::with_capacity(sorted.len());
+    for (name, word) in sorted {
+        spots.push(node.engine.spot(Key { db, name }));
+        keys.push(Opened::new(call.ctx, word));
+    }
+    let names = Names {
+        spots: &spots,
+        keys: &mut keys,
+    };
+    body(node, call, names, words)
 }
 
 impl Node {
@@ -49,39 +58,29 @@ impl Node {
     /// A key of another type is an error, unless `decide` is about an earlier grant: its holder
     /// must learn of the loss, and may still release the rest of its set.
     #[inline(always)]
-    fn decide<T>(
+    fn decide<'k, T>(
         &mut self,
         Call {
-            ctx,
-            flags,
-            now,
-            args,
-            ..
-        }: Call<'_>,
-        (db, names): (Db, &[&[u8]]),
+            ctx, flags, now, ..
+        }: Call<'k>,
+        Names { spots, keys }: Names<'_, 'k>,
         about: About,
         decide: impl FnOnce(&mut Engine<Policies>, &mut Effects<'_, '_>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let mut checked = SmallVec::<[Opened<'_>; 1]>::with_capacity(names.len());
         let mut has_other_type = false;
-        // All the keys first, so that a set's cache misses in the lock table overlap.
-        let mut keys = SmallVec::<[_; 1]>::with_capacity(names.len());
-        args[..names.len()]
-            .iter()
-            .for_each(|&string| keys.push((string, ctx.open(string))));
-        for (&name, (string, mut open)) in names.iter().zip(keys) {
-            let key = Key { db, name };
-            match self.reconcile(now, key, &mut open, Missing::Deleted) {
-                Ok(exists) => checked.push(Opened::lent(key, string, open, exists)),
+        for (spot, opened) in spots.iter().zip(&mut *keys) {
+            match self.reconcile(now, spot, &mut opened.key, Missing::Deleted) {
+                Ok(exists) => opened.exists = exists,
                 Err(why) if about == About::Name => return Err(why),
                 Err(why) => {
                     has_other_type = true;
                     let effects = &mut Effects::in_background(ctx, &mut self.site, now);
-                    self.engine.turn_away(now, Some(key), &why, effects);
+                    self.engine.turn_away(now, Some(spot.key), &why, effects);
                 }
             }
         }
-        let mut effects = Effects::in_command(ctx, &mut self.site, now, flags, &mut checked);
+        let names = Names { spots, keys };
+        let mut effects = Effects::in_command(ctx, &mut self.site, now, flags, names);
         let decided = decide(&mut self.engine, &mut effects);
         match decided {
             Err(Refusal::NotHeld(Loss::Unknown)) if has_other_type => Err(Refusal::WrongType),
@@ -96,38 +95,43 @@ enum About {
     Grant,
 }
 
+#[inline(always)]
 pub fn acquire<'a>(
     node: &mut Node,
     call: Call<'a>,
-    db: Db,
-    names: &'a [&'a [u8]],
+    names: Names<'_, 'a>,
     words: Words<'a>,
 ) -> Outcome {
     let Call {
         ctx, flags, now, ..
     } = call;
-    let mut request = words.request(db, names)?;
+    let mut request = words.request()?;
+    let spots = names.spots;
     if matches!(request.patience, Patience::Wait(_)) && !flags.may_block() {
         request.patience = Patience::Try;
     }
     // Redis counts an evicted key as memory freed, but a lock's comes back.
     if flags.is_out_of_memory()
         && !node.site.keys.evicted.is_empty()
-        && node.has_only_locks(ctx, db)
+        && node.has_only_locks(ctx, ctx.db())
     {
         return Err(Error(
             "OOM command not allowed when held locks fill 'maxmemory'.".into(),
         ));
     }
-    let acquired = node.decide(call, (db, names), About::Name, |engine, effects| {
-        engine.acquire(now, &request, effects)
+    let acquired = node.decide(call, names, About::Name, |engine, effects| {
+        engine.acquire(now, spots, &request, effects)
     })?;
     let callers = &mut node.site.callers;
     Ok(match acquired {
         Acquired::Granted(grant) if callers.confirmations.are_needed() && flags.may_block() => {
-            callers
-                .confirmations
-                .hold_grant(ctx.block(), grant, now, (db, names, request.owner));
+            let names = spots.iter().map(|spot| spot.key.name.into());
+            (callers.confirmations).hold_grant(
+                ctx.block(),
+                grant,
+                now,
+                (ctx.db(), names, request.owner),
+            );
             Reply::Later
         }
         Acquired::Granted(grant) => {
@@ -143,21 +147,21 @@ pub fn acquire<'a>(
     })
 }
 
+#[inline(always)]
 pub fn renew<'a>(
     node: &mut Node,
     call: Call<'a>,
-    db: Db,
-    names: &'a [&'a [u8]],
+    names: Names<'_, 'a>,
     mut words: Words<'a>,
 ) -> Outcome {
-    let (owner, token) = (words.owner()?, words.token()?);
+    let (spots, owner, token) = (names.spots, words.owner()?, words.token()?);
     let ttl = words
         .keyword("TTL")
         .then(|| words.millis("TTL", 1))
         .transpose()?;
     words.end()?;
-    let left = node.decide(call, (db, names), About::Grant, |engine, effects| {
-        engine.renew(call.now, (db, names), (owner, token), ttl, effects)
+    let left = node.decide(call, names, About::Grant, |engine, effects| {
+        engine.renew(call.now, spots, (owner, token), ttl, effects)
     })?;
     let (reply, confirmations) = (
         Reply::Integer(left.0.into()),
@@ -171,30 +175,30 @@ pub fn renew<'a>(
     Ok(reply)
 }
 
+#[inline(always)]
 pub fn release<'a>(
     node: &mut Node,
     call: Call<'a>,
-    db: Db,
-    names: &'a [&'a [u8]],
+    names: Names<'_, 'a>,
     mut words: Words<'a>,
 ) -> Outcome {
-    let (owner, token) = (words.owner()?, words.token()?);
+    let (spots, owner, token) = (names.spots, words.owner()?, words.token()?);
     words.end()?;
-    let released = node.decide(call, (db, names), About::Grant, |engine, effects| {
-        engine.release(call.now, (db, names), (owner, token), effects)
+    let released = node.decide(call, names, About::Grant, |engine, effects| {
+        engine.release(call.now, spots, (owner, token), effects)
     })?;
     Ok(Reply::Integer(released.into()))
 }
 
+#[inline(always)]
 pub fn cancel<'a>(
     node: &mut Node,
     call: Call<'a>,
-    db: Db,
-    names: &'a [&'a [u8]],
+    names: Names<'_, 'a>,
     mut words: Words<'a>,
 ) -> Outcome {
-    let (key, owner) = (Key { db, name: names[0] }, words.owner()?);
-    let token = node.decide(call, (db, names), About::Name, |engine, effects| {
+    let (key, owner) = (names.spots[0].key, words.owner()?);
+    let token = node.decide(call, names, About::Name, |engine, effects| {
         Ok(engine.cancel(call.now, key, owner, effects))
     })?;
     Ok(token.map_or(Reply::Nil, |token| {
@@ -203,30 +207,30 @@ pub fn cancel<'a>(
     }))
 }
 
+#[inline(always)]
 pub fn check<'a>(
     node: &mut Node,
     call: Call<'a>,
-    db: Db,
-    names: &'a [&'a [u8]],
+    names: Names<'_, 'a>,
     mut words: Words<'a>,
 ) -> Outcome {
-    let (key, token) = (Key { db, name: names[0] }, words.token()?);
-    let left = node.decide(call, (db, names), About::Grant, |engine, _| {
-        engine.check(call.now, key, token)
+    let (spot, token) = (&names.spots[0], words.token()?);
+    let left = node.decide(call, names, About::Grant, |engine, _| {
+        engine.check(call.now, spot, token)
     })?;
     node.site.callers.confirmations.told(token);
     Ok(Reply::Integer(left.0.into()))
 }
 
+#[inline(always)]
 pub fn revoke<'a>(
     node: &mut Node,
     call: Call<'a>,
-    db: Db,
-    names: &'a [&'a [u8]],
+    names: Names<'_, 'a>,
     mut words: Words<'a>,
 ) -> Outcome {
-    let (key, token) = (Key { db, name: names[0] }, words.token()?);
-    let revoked = node.decide(call, (db, names), About::Name, |engine, effects| {
+    let (key, token) = (names.spots[0].key, words.token()?);
+    let revoked = node.decide(call, names, About::Name, |engine, effects| {
         Ok(engine.revoke(call.now, key, (token, Ending::Revoked), effects))
     })?;
     Ok(Reply::Integer(revoked.into()))

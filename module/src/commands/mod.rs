@@ -10,7 +10,6 @@ pub mod words;
 use std::ffi::CStr;
 
 use fencepost_core::{Instant, Refusal};
-use smallvec::SmallVec;
 
 pub use self::table::{INTERNAL, PUBLIC};
 use self::words::Words;
@@ -24,9 +23,8 @@ pub struct Call<'a> {
     pub ctx: Ctx<'a>,
     pub flags: Flags,
     pub now: Instant,
-    /// The arguments after the command's name, as Redis has them and as bytes.
+    /// The arguments after the command's name.
     pub args: &'a [Str<'a>],
-    pub words: &'a [&'a [u8]],
 }
 
 impl Call<'_> {
@@ -74,7 +72,7 @@ macro_rules! handler {
         impl $crate::commands::Handler for This {
             const KEYS: $crate::ffi::Keys = $keys;
 
-            #[inline]
+            #[inline(always)]
             fn run(ctx: $crate::ffi::Ctx<'_>, args: &[$crate::ffi::Str<'_>]) -> $crate::ffi::Reply {
                 $crate::commands::run(ctx, args, $function)
             }
@@ -105,15 +103,12 @@ pub const fn command(
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn run(
     ctx: Ctx<'_>,
     args: &[Str<'_>],
     function: impl FnOnce(&mut Node, Call<'_>) -> Outcome,
 ) -> Reply {
-    let args = &args[1..];
-    let mut words = SmallVec::<[&[u8]; 12]>::new();
-    args.iter().for_each(|arg| words.push(arg.bytes()));
     let outcome = node::with(|node| {
         node.ensure_started(ctx);
         node.engine.settings = settings::for_engine();
@@ -121,8 +116,7 @@ pub fn run(
             ctx,
             flags: ctx.flags(),
             now: node.now(),
-            args,
-            words: &words,
+            args: &args[1..],
         };
         let outcome = function(node, call);
         node.arm_if_asleep(ctx);
@@ -135,6 +129,7 @@ pub fn run(
 
 /// Where the names of `LOCK.M... numkeys name...` are. Nowhere, if the count is bad.
 pub fn counted_key_positions(args: &[Str<'_>]) -> std::ops::Range<usize> {
-    let words: Vec<_> = args.iter().skip(1).map(|arg| arg.bytes()).collect();
-    2..2 + Words(&words).counted().map_or(0, <[_]>::len)
+    2..2 + Words(args.get(1..).unwrap_or_default())
+        .counted()
+        .map_or(0, <[_]>::len)
 }

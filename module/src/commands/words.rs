@@ -3,60 +3,45 @@
 use std::ops::RangeInclusive;
 
 use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, PERMITS, SET_NAMES, TOKENS};
-use fencepost_core::{Db, Limit, Millis, Owner, Patience, Quoted, Request, Token};
+use fencepost_core::{Limit, Millis, Owner, Patience, Quoted, Request, Token};
 
 use smallvec::SmallVec;
 
 use super::Error;
+use crate::ffi::Str;
 
 /// As much of an argument as an error repeats.
 const ECHOED_BYTES: usize = 64;
 
-/// A word and its position.
-type Placed<'a> = (&'a [u8], usize);
+/// The arguments that are yet to be read. Tests have bytes where Redis has strings.
+pub struct Words<'a, W = Str<'a>>(pub &'a [W]);
 
-/// The arguments that are yet to be read.
-pub struct Words<'a>(pub &'a [&'a [u8]]);
-
-impl<'a> Words<'a> {
-    #[inline]
+impl<'a, W: Copy + Into<&'a [u8]>> Words<'a, W> {
+    #[inline(always)]
     pub fn next(&mut self, what: &str) -> Result<&'a [u8], Error> {
-        let word = self.0.split_off_first().copied();
+        let word = self.0.split_off_first().map(|&word| word.into());
         word.ok_or_else(|| Error::new(format_args!("{what} is missing")))
     }
 
     /// Takes the next word if it is this keyword, in any case.
     #[inline]
     pub fn keyword(&mut self, keyword: &str) -> bool {
-        let matches = self
-            .0
-            .first()
-            .is_some_and(|word| word.eq_ignore_ascii_case(keyword.as_bytes()));
+        let matches = (self.0.first()).is_some_and(|&word| is(word.into(), keyword));
         self.0 = &self.0[usize::from(matches)..];
         matches
     }
 
     #[inline]
     pub fn end(&self) -> Result<(), Error> {
-        match self.0.first() {
-            None => Ok(()),
-            Some(word) => Err(Error::new(format_args!("syntax error at {}", echo(word)))),
-        }
+        (self.0.first()).map_or(Ok(()), |&word| Err(unexpected(word.into())))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn integer(&mut self, what: &str, range: RangeInclusive<i64>) -> Result<i64, Error> {
         let word = self.next(what)?;
         let number = atoi_simd::parse::<i64, false, false>(word).ok();
-        number
-            .filter(|number| range.contains(number))
-            .ok_or_else(|| {
-                let (min, max) = range.into_inner();
-                Error::new(format_args!(
-                    "{what} must be an integer from {min} to {max}, not {}",
-                    echo(word)
-                ))
-            })
+        (number.filter(|number| range.contains(number)))
+            .ok_or_else(|| out_of_range(what, range.into_inner(), word))
     }
 
     #[inline]
@@ -66,40 +51,39 @@ impl<'a> Words<'a> {
         ))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn token(&mut self) -> Result<Token, Error> {
         Ok(Token(self.integer("token", 0..=TOKENS as i64 - 1)? as u64))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn name(&mut self) -> Result<&'a [u8], Error> {
         check_name(self.next("name")?)
     }
 
     /// A count, and then that many words.
-    pub fn counted(&mut self) -> Result<&'a [&'a [u8]], Error> {
+    pub fn counted(&mut self) -> Result<&'a [W], Error> {
         let count = self.integer("numkeys", 1..=SET_NAMES as i64)? as usize;
         let words = self.0.split_off(..count);
         words.ok_or_else(|| Error::new("numkeys is greater than the number of arguments"))
     }
 
-    /// A set of names, sorted and each once, with their positions after the count.
-    pub fn names(&mut self) -> Result<SmallVec<[Placed<'a>; 4]>, Error> {
-        let names = self.counted()?;
-        let mut sorted = SmallVec::<[_; 4]>::with_capacity(names.len());
-        for (name, position) in names.iter().zip(1..) {
-            sorted.push((leading_bytes(check_name(name)?), position));
+    /// A set of names, sorted and each once, with the word that each was read from.
+    pub fn names(
+        &mut self,
+    ) -> Result<impl ExactSizeIterator<Item = (&'a [u8], W)> + use<'a, W>, Error> {
+        let words = self.counted()?;
+        let mut names = SmallVec::<[_; 4]>::with_capacity(words.len());
+        for &word in words {
+            let name = check_name(word.into())?;
+            names.push((leading_bytes(name), name, word));
         }
-        let name = |position: usize| names[position - 1];
-        sorted.sort_unstable_by(|a, b| a.0.cmp(&b.0).then_with(|| name(a.1).cmp(name(b.1))));
-        sorted.dedup_by(|a, b| a.0 == b.0 && name(a.1) == name(b.1));
-        Ok(sorted
-            .iter()
-            .map(|&(_, position)| (name(position), position))
-            .collect())
+        names.sort_unstable_by_key(|&(leading, name, _)| (leading, name));
+        names.dedup_by_key(|&mut (leading, name, _)| (leading, name));
+        Ok(names.into_iter().map(|(_, name, word)| (name, word)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn owner(&mut self) -> Result<Owner<'a>, Error> {
         let owner = self.next("owner")?;
         match owner.len() {
@@ -111,32 +95,32 @@ impl<'a> Words<'a> {
     }
 
     /// All that follows the names in `LOCK.ACQUIRE`.
-    #[inline]
-    pub fn request(mut self, db: Db, names: &'a [&'a [u8]]) -> Result<Request<'a>, Error> {
+    #[inline(always)]
+    pub fn request(mut self) -> Result<Request<'a>, Error> {
         let owner = self.owner()?;
         let (mut ttl, mut patience, mut limit, mut priority) = (None, None, None, None);
-        while !self.0.is_empty() {
-            if self.keyword("TTL") {
+        while let Some(word) = self.0.split_off_first().map(|&word| word.into()) {
+            if is(word, "TTL") {
                 once(&mut ttl, self.millis("TTL", 1)?, "TTL")?;
-            } else if self.keyword("WAIT") {
+            } else if is(word, "WAIT") {
                 let wait = Some(self.millis("WAIT", 0)?).filter(|wait| *wait != Millis::ZERO);
                 once(
                     &mut patience,
                     wait.map_or(Patience::Try, Patience::Wait),
                     "WAIT or QUEUE",
                 )?;
-            } else if self.keyword("QUEUE") {
+            } else if is(word, "QUEUE") {
                 once(
                     &mut patience,
                     Patience::Queue(self.millis("QUEUE", 1)?),
                     "WAIT or QUEUE",
                 )?;
-            } else if self.keyword("SHARED") {
+            } else if is(word, "SHARED") {
                 once(&mut limit, Limit::SHARED, "SHARED or LIMIT")?;
-            } else if self.keyword("LIMIT") {
+            } else if is(word, "LIMIT") {
                 let permits = self.integer("LIMIT", 1..=PERMITS.into())?;
                 once(&mut limit, Limit(permits as u32), "SHARED or LIMIT")?;
-            } else if self.keyword("PRIORITY") {
+            } else if is(word, "PRIORITY") {
                 let range = i32::MIN.into()..=i32::MAX.into();
                 once(
                     &mut priority,
@@ -144,12 +128,10 @@ impl<'a> Words<'a> {
                     "PRIORITY",
                 )?;
             } else {
-                self.end()?;
+                return Err(unexpected(word));
             }
         }
         Ok(Request {
-            db,
-            names,
             owner,
             ttl,
             patience: patience.unwrap_or(Patience::Try),
@@ -187,6 +169,24 @@ fn leading_bytes(name: &[u8]) -> u128 {
     u128::from_be_bytes(leading)
 }
 
+#[inline(always)]
+fn is(word: &[u8], keyword: &str) -> bool {
+    word.eq_ignore_ascii_case(keyword.as_bytes())
+}
+
+#[cold]
+fn unexpected(word: &[u8]) -> Error {
+    Error::new(format_args!("syntax error at {}", echo(word)))
+}
+
+#[cold]
+fn out_of_range(what: &str, (min, max): (i64, i64), word: &[u8]) -> Error {
+    let word = echo(word);
+    Error::new(format_args!(
+        "{what} must be an integer from {min} to {max}, not {word}"
+    ))
+}
+
 fn echo(word: &[u8]) -> Quoted<'_> {
     Quoted(&word[..word.len().min(ECHOED_BYTES)])
 }
@@ -217,9 +217,8 @@ mod tests {
             }
             let mut words = Words(&args);
             let checked = words.names().and_then(|names| {
-                let names: Vec<_> = names.iter().map(|(name, _)| *name).collect();
-
-                let request = words.request(Db(0), &names)?;
+                let names: Vec<_> = names.map(|(name, _)| name).collect();
+                let request = words.request()?;
                 assert!(names.is_sorted() && names.iter().all(|name| name.len() <= NAME_BYTES));
                 assert!((1..=OWNER_BYTES).contains(&request.owner.0.len()));
                 assert!(

@@ -81,7 +81,7 @@ extern "C" fn run<H: Handler>(
         }
         H::run(ctx, args)
     });
-    guarded(|| ctx.reply(&reply.unwrap_or_else(entry::internal_error)));
+    guarded(|| ctx.conclude(reply.unwrap_or_else(entry::internal_error)));
     OK
 }
 

@@ -20,6 +20,8 @@ pub enum Content<'a> {
 pub struct OpenKey<'a> {
     key: *mut raw::RedisModuleKey,
     ctx: Ctx<'a>,
+    /// Redis's handle holds a reference to this, so it lasts as long as the key is open.
+    name: *mut raw::RedisModuleString,
     is_modified: bool,
 }
 
@@ -39,12 +41,19 @@ impl<'a> Ctx<'a> {
         OpenKey {
             key,
             ctx: self,
+            name: name.0,
             is_modified: false,
         }
     }
 }
 
 impl OpenKey<'_> {
+    #[inline]
+    pub fn name(&self) -> Str<'_> {
+        // SAFETY: see the field.
+        unsafe { Str::lent(self.name) }
+    }
+
     #[inline]
     pub fn content(&self) -> Content<'_> {
         // SAFETY: the key is open, and its value is read only if it is of our type.

@@ -71,6 +71,13 @@ impl<'a> Str<'a> {
     }
 }
 
+impl<'a> From<Str<'a>> for &'a [u8] {
+    #[inline]
+    fn from(string: Str<'a>) -> Self {
+        string.bytes()
+    }
+}
+
 /// A string of the module's own.
 pub struct OwnedStr(*mut raw::RedisModuleString);
 
@@ -120,7 +127,7 @@ fn one_line(text: &str) -> CString {
 }
 
 /// Runs module code for Redis. A panic is logged and gives `None`.
-#[inline]
+#[inline(always)]
 fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {
     catch_unwind(AssertUnwindSafe(work))
         .inspect_err(|panic| {

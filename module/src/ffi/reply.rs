@@ -31,11 +31,35 @@ impl Reply {
 }
 
 impl Ctx<'_> {
+    /// Answers a command, with no call or drop in the way of the commonest replies.
+    #[inline(always)]
+    pub(super) fn conclude(self, reply: Reply) {
+        match reply {
+            Reply::Integer(number) => self.reply_integer(number),
+            Reply::Triple(numbers) => self.reply_triple(numbers),
+            other => self.reply(&other),
+        }
+    }
+
+    #[inline(always)]
+    fn reply_integer(self, number: u64) {
+        // SAFETY: the context is a live command's.
+        unsafe { api!(RedisModule_ReplyWithLongLong)(self.0, number as i64) };
+    }
+
+    #[inline(always)]
+    fn reply_triple(self, numbers: [u64; 3]) {
+        // SAFETY: the context is a live command's, and three elements follow.
+        unsafe { api!(RedisModule_ReplyWithArray)(self.0, 3) };
+        numbers
+            .into_iter()
+            .for_each(|number| self.reply_integer(number));
+    }
+
     pub(super) fn reply(self, reply: &Reply) {
         // SAFETY: the context is a live command's, Redis copies each buffer, and every array or map
         // is followed by as many elements as it announces.
         unsafe {
-            let integer = |n: u64| api!(RedisModule_ReplyWithLongLong)(self.0, n as i64);
             let bytes = |b: &[u8]| {
                 api!(RedisModule_ReplyWithStringBuffer)(self.0, b.as_ptr().cast(), b.len())
             };
@@ -48,12 +72,9 @@ impl Ctx<'_> {
                 Reply::Error(text) => {
                     _ = api!(RedisModule_ReplyWithError)(self.0, one_line(text).as_ptr())
                 }
-                Reply::Integer(number) => _ = integer(*number),
+                Reply::Integer(number) => self.reply_integer(*number),
                 Reply::Bytes(buffer) => _ = bytes(buffer),
-                Reply::Triple(numbers) => {
-                    api!(RedisModule_ReplyWithArray)(self.0, 3);
-                    numbers.iter().for_each(|&number| _ = integer(number));
-                }
+                Reply::Triple(numbers) => self.reply_triple(*numbers),
                 Reply::Array(items) => {
                     api!(RedisModule_ReplyWithArray)(self.0, items.len() as c_long);
                     items.iter().for_each(|item| self.reply(item));

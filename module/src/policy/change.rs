@@ -9,8 +9,8 @@ use crate::ffi::Reply;
 use crate::node::Node;
 
 pub fn load(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.words[1..]);
-    let module = *words.0.split_off_last().unwrap_or(&&[][..]);
+    let mut words = Words(&call.args[1..]);
+    let module = (words.0.split_off_last()).map_or(&[][..], |word| word.bytes());
     let (mut config, mut shadow, mut on_fault) = (None, None, None);
     while !words.0.is_empty() {
         if words.keyword("CONFIG") {
@@ -40,7 +40,7 @@ pub fn load(node: &mut Node, call: Call<'_>) -> Outcome {
 }
 
 pub fn config(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.words[1..]);
+    let mut words = Words(&call.args[1..]);
     let is_shadow = words.keyword("SHADOW");
     let config = not_empty(words.next("the config")?)?;
     words.end()?;
@@ -68,7 +68,7 @@ pub fn rollback(node: &mut Node, call: Call<'_>) -> Outcome {
 }
 
 pub fn unload(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.words[1..]);
+    let mut words = Words(&call.args[1..]);
     let unload = match words.keyword("SHADOW") {
         true => Policies::unload_shadow,
         false => Policies::unload,

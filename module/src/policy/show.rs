@@ -71,7 +71,7 @@ fn slot(words: &mut Words<'_>) -> Slot {
 }
 
 pub fn dump(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.words[1..]);
+    let mut words = Words(&call.args[1..]);
     let (policies, slot) = (&node.engine.policy, slot(&mut words));
     words.end()?;
     let stored = identify(policies, slot).zip(policies.source(slot));
@@ -82,14 +82,15 @@ pub fn dump(node: &mut Node, call: Call<'_>) -> Outcome {
 }
 
 pub fn test(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.words[1..]);
+    let mut words = Words(&call.args[1..]);
     let policy = node.engine.policy.require(slot(&mut words))?;
     let setting = Setting {
         now: call.now,
         default_ttl: node.engine.settings.default_ttl,
         max_ttl: node.engine.settings.max_ttl,
     };
-    let Case { question, facts } = Case::parse(words.0, setting)?;
+    let words: Vec<_> = words.0.iter().map(|word| word.bytes()).collect();
+    let Case { question, facts } = Case::parse(&words, setting)?;
     let verdict = policy.fresh().answer(question, &facts);
     Ok(Reply::Map(vec![
         ("id", Reply::bytes(policy.id())),

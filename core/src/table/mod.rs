@@ -3,34 +3,40 @@
 //! Locks have no timers. Each shard knows only a time before which none of its leases ends, and
 //! the sweep looks at a shard once that has passed.
 
+mod lock;
+mod packed;
+mod shard;
+mod singles;
+
+use std::cell::Cell;
 use std::hash::BuildHasher;
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use hashbrown::DefaultHashBuilder;
 use xxhash_rust::xxh3::xxh3_64;
 
+pub use self::lock::Lock;
+use self::shard::Shard;
 use crate::bounds::{CELLS, SHARDS};
-use crate::lock::Lock;
 use crate::recovery::Ledger;
 use crate::{Db, Hold, Instant, Key, KeyBuf, Lease};
 
 const CELLS_PER_SHARD: usize = CELLS / SHARDS;
 
-/// A shard this small is not worth an early sweep to shrink it.
-const KEPT_CAPACITY: usize = 7;
-
 /// A key with its hashes, computed once per request.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Spot<'a> {
     pub key: Key<'a>,
     /// The same in every process, since recovery stores and replicates it.
-    pub stable_hash: u64,
+    pub(crate) stable_hash: u64,
     /// Seeded, so that nobody can choose names that collide.
     hash: u64,
+    /// The table's `era` when it last found this name free. A request asks that several times.
+    free_in: Cell<u64>,
 }
 
 impl Spot<'_> {
     #[inline]
-    pub fn cell(&self) -> usize {
+    pub(crate) fn cell(&self) -> usize {
         cell_of(self.stable_hash)
     }
 
@@ -61,13 +67,15 @@ impl Earliest {
 
 /// The locks of one database. It has no shards until its first lock.
 #[derive(Default)]
-pub struct Keyspace(Vec<HashTable<Lock>>);
+pub struct Keyspace(Vec<Shard>);
 
 pub struct Table {
     keyspaces: Vec<Keyspace>,
     earliest: Vec<Earliest>,
     hasher: DefaultHashBuilder,
     len: usize,
+    /// Rises whenever a free name may have become held. Never zero.
+    era: u64,
     next_to_sweep: usize,
     pub ledger: Ledger,
 }
@@ -79,6 +87,7 @@ impl Table {
             earliest: vec![Earliest::NONE; SHARDS],
             hasher: DefaultHashBuilder::default(),
             len: 0,
+            era: 1,
             next_to_sweep: 0,
             ledger,
         }
@@ -94,61 +103,54 @@ impl Table {
             key,
             stable_hash: xxh3_64(key.name),
             hash: self.hasher.hash_one(key.name),
+            free_in: Cell::new(0),
         }
     }
 
     #[inline(always)]
-    pub fn get(&self, spot: &Spot<'_>) -> Option<&Lock> {
-        let keyspace = self.keyspaces.get(spot.key.db.0 as usize)?;
-        let locks = keyspace
-            .0
-            .get(spot.shard())
-            .filter(|locks| !locks.is_empty())?;
-        find(locks, spot)
+    pub fn get(&self, spot: &Spot<'_>) -> Option<Lock<'_>> {
+        if spot.free_in.get() == self.era {
+            return None;
+        }
+        self.look_up(spot)
+    }
+
+    #[inline(never)]
+    fn look_up(&self, spot: &Spot<'_>) -> Option<Lock<'_>> {
+        let keyspace = self.keyspaces.get(spot.key.db.0 as usize);
+        let lock = keyspace.and_then(|keyspace| keyspace.0.get(spot.shard())?.get(spot));
+        if lock.is_none() {
+            spot.free_in.set(self.era);
+        }
+        lock
     }
 
     /// The lock must have neither this owner nor this token.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, spot: &Spot<'_>, hold: Hold<'_>) {
         self.ledger.add(spot, &hold.lease);
         let earliest = &mut self.earliest[spot.shard()];
         earliest.sweep = earliest.sweep.min(hold.lease.deadline);
         earliest.grant = earliest.grant.min(hold.lease.granted);
-
-        let locks = shard_mut(&mut self.keyspaces, spot);
-        let is_it = |lock: &Lock| lock.name() == spot.key.name;
-        match (!locks.is_empty())
-            .then(|| locks.find_mut(spot.hash, is_it))
-            .flatten()
-        {
-            Some(lock) => lock.insert(hold),
-            None => {
-                let rehash = |lock: &Lock| self.hasher.hash_one(lock.name());
-                locks.insert_unique(spot.hash, Lock::new(spot.key.name, hold), rehash);
-                self.len += 1;
-            }
+        if self.get(spot).is_some() {
+            return shard_mut(&mut self.keyspaces, spot).join(spot, hold, &self.hasher);
         }
+        shard_mut(&mut self.keyspaces, spot).start(spot, hold, &self.hasher);
+        self.len += 1;
+        self.era += 1;
     }
 
     /// Removes a lease that the lock has, and says whether that was its last.
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, spot: &Spot<'_>, lease: &Lease) -> bool {
         if self.ledger.remove(spot, lease) {
             self.earliest[spot.shard()].sweep = Instant(0);
         }
-        let locks = shard_mut(&mut self.keyspaces, spot);
-        let Ok(mut entry) = locks.find_entry(spot.hash, |lock| lock.name() == spot.key.name) else {
-            return true;
-        };
-        let was_last = entry.get().load().count == 1;
+        let shard = shard_mut(&mut self.keyspaces, spot);
+        let was_last = shard.remove(spot, lease.token, &self.hasher);
         if was_last {
-            entry.remove();
             self.len -= 1;
-            if is_sparse(locks) && locks.capacity() > KEPT_CAPACITY {
-                self.earliest[spot.shard()].sweep = Instant(0);
-            }
-        } else {
-            entry.get_mut().remove(lease.token);
+            spot.free_in.set(self.era);
         }
         was_last
     }
@@ -176,11 +178,6 @@ impl Table {
         }
         // Not `now`, so that a caller who cannot end them yet is not sent round in circles.
         self.earliest[shard].sweep = first_deadline.max(Instant(now.0 + 1));
-        for locks in self.keyspaces.iter_mut().filter_map(|k| k.0.get_mut(shard)) {
-            if is_sparse(locks) {
-                locks.shrink_to_fit(|lock| self.hasher.hash_one(lock.name()));
-            }
-        }
         Some(overdue)
     }
 
@@ -219,7 +216,7 @@ impl Table {
             .map(|(keyspace, _)| std::mem::take(keyspace))
             .collect();
         let shards = flushed.iter().flat_map(|keyspace| &keyspace.0);
-        let removed: usize = shards.map(HashTable::len).sum();
+        let removed: usize = shards.map(Shard::len).sum();
         if removed > 0 {
             self.len -= removed;
             self.recount_ledger();
@@ -232,7 +229,7 @@ impl Table {
     fn recount_ledger(&mut self) {
         self.ledger.forget_digests();
         let shards = self.keyspaces.iter().flat_map(|keyspace| &keyspace.0);
-        for lock in shards.flatten() {
+        for lock in shards.flat_map(Shard::iter) {
             let spot = self.spot(Key {
                 db: Db(0),
                 name: lock.name(),
@@ -248,16 +245,17 @@ impl Table {
 
     pub fn swap(&mut self, first: Db, second: Db) {
         reach(&mut self.keyspaces, first.max(second));
+        self.era += 1;
         self.keyspaces.swap(first.0 as usize, second.0 as usize);
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Key<'_>, &Lock)> {
+    pub fn iter(&self) -> impl Iterator<Item = (Key<'_>, Lock<'_>)> {
         (0..SHARDS).flat_map(|shard| self.shard(shard))
     }
 
-    pub fn shard(&self, shard: usize) -> impl Iterator<Item = (Key<'_>, &Lock)> {
+    pub fn shard(&self, shard: usize) -> impl Iterator<Item = (Key<'_>, Lock<'_>)> {
         (self.keyspaces.iter().zip(0..)).flat_map(move |(keyspace, index)| {
-            (keyspace.0.get(shard).into_iter().flatten()).map(move |lock| {
+            (keyspace.0.get(shard).into_iter().flat_map(Shard::iter)).map(move |lock| {
                 let (db, name) = (Db(index), lock.name());
                 (Key { db, name }, lock)
             })
@@ -265,16 +263,6 @@ impl Table {
     }
 }
 
-fn find<'a>(locks: &'a HashTable<Lock>, spot: &Spot<'_>) -> Option<&'a Lock> {
-    locks.find(spot.hash, |lock| lock.name() == spot.key.name)
-}
-
-#[inline]
-fn is_sparse(locks: &HashTable<Lock>) -> bool {
-    locks.len() * 4 <= locks.capacity()
-}
-
-#[inline]
 fn reach(keyspaces: &mut Vec<Keyspace>, db: Db) -> &mut Keyspace {
     let index = db.0 as usize;
     if keyspaces.len() <= index {
@@ -283,11 +271,16 @@ fn reach(keyspaces: &mut Vec<Keyspace>, db: Db) -> &mut Keyspace {
     &mut keyspaces[index]
 }
 
-#[inline]
-fn shard_mut<'a>(keyspaces: &'a mut Vec<Keyspace>, spot: &Spot<'_>) -> &'a mut HashTable<Lock> {
-    let shards = &mut reach(keyspaces, spot.key.db).0;
-    if shards.is_empty() {
-        shards.resize_with(SHARDS, HashTable::new);
+#[inline(always)]
+fn shard_mut<'a>(keyspaces: &'a mut Vec<Keyspace>, spot: &Spot<'_>) -> &'a mut Shard {
+    let db = spot.key.db;
+    if (keyspaces.get(db.0 as usize)).is_none_or(|keyspace| keyspace.0.is_empty()) {
+        add_shards(keyspaces, db);
     }
-    &mut shards[spot.shard()]
+    &mut keyspaces[db.0 as usize].0[spot.shard()]
+}
+
+#[cold]
+fn add_shards(keyspaces: &mut Vec<Keyspace>, db: Db) {
+    reach(keyspaces, db).0.resize_with(SHARDS, Shard::default);
 }

@@ -1,0 +1,82 @@
+//! A held name and its holders.
+
+use super::packed::Packed;
+use crate::crowd::{Crowd, Load};
+use crate::{Hold, Instant, Owner, Token};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Lock<'a> {
+    Single(Packed<'a>),
+    Crowd(&'a Crowd),
+}
+
+impl<'a> Lock<'a> {
+    #[inline]
+    pub fn name(self) -> &'a [u8] {
+        match self {
+            Self::Single(packed) => packed.name(),
+            Self::Crowd(crowd) => &crowd.name,
+        }
+    }
+
+    #[inline]
+    pub fn load(self) -> Load {
+        match self {
+            Self::Single(packed) => Load::one(packed.hold().lease.limit),
+            Self::Crowd(crowd) => crowd.load(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn of(self, owner: Owner<'_>) -> Option<Hold<'a>> {
+        match self {
+            Self::Single(packed) => Some(packed.hold()).filter(|hold| hold.owner == owner),
+            Self::Crowd(crowd) => crowd.of(owner),
+        }
+    }
+
+    #[inline]
+    pub fn with_token(self, token: Token) -> Option<Hold<'a>> {
+        match self {
+            Self::Single(packed) => Some(packed.hold()).filter(|hold| hold.lease.token == token),
+            Self::Crowd(crowd) => crowd.with_token(token),
+        }
+    }
+
+    #[inline]
+    pub fn first_to_end(self) -> Option<Hold<'a>> {
+        match self {
+            Self::Single(packed) => Some(packed.hold()),
+            Self::Crowd(crowd) => crowd.first_to_end(),
+        }
+    }
+
+    #[inline]
+    pub fn first_deadline(self) -> Instant {
+        (self.first_to_end()).map_or(Instant::NEVER, |hold| hold.lease.deadline)
+    }
+
+    #[inline]
+    pub fn last_deadline(self) -> Instant {
+        match self {
+            Self::Single(packed) => packed.hold().lease.deadline,
+            Self::Crowd(crowd) => crowd.last_deadline(),
+        }
+    }
+
+    /// Oldest first.
+    pub fn holds(self) -> impl Iterator<Item = Hold<'a>> {
+        let (single, crowd) = match self {
+            Self::Single(packed) => (Some(packed.hold()), None),
+            Self::Crowd(crowd) => (None, Some(crowd.holds())),
+        };
+        single.into_iter().chain(crowd.into_iter().flatten())
+    }
+
+    pub fn memory_bytes(self) -> usize {
+        match self {
+            Self::Single(packed) => packed.size(),
+            Self::Crowd(crowd) => size_of::<Crowd>() + crowd.load().count * Crowd::BYTES_PER_HOLDER,
+        }
+    }
+}

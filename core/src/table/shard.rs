@@ -1,0 +1,97 @@
+//! One part of one database's locks. A name is a single until a second holder joins, and then a
+//! crowd until it is free.
+
+use std::hash::BuildHasher;
+
+use hashbrown::HashTable;
+
+use super::singles::Singles;
+use super::{Lock, Spot};
+use crate::crowd::Crowd;
+use crate::{Hold, Token};
+
+#[derive(Default)]
+pub struct Shard {
+    singles: Singles,
+    crowds: HashTable<Box<Crowd>>,
+}
+
+impl Shard {
+    pub fn len(&self) -> usize {
+        self.singles.len() + self.crowds.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Lock<'_>> {
+        let crowds = self.crowds.iter().map(|crowd| Lock::Crowd(crowd));
+        self.singles.iter().map(Lock::Single).chain(crowds)
+    }
+
+    #[inline(always)]
+    pub fn get(&self, spot: &Spot<'_>) -> Option<Lock<'_>> {
+        match self.singles.get(spot.hash, spot.key.name) {
+            Some(single) => Some(Lock::Single(single)),
+            None if self.crowds.is_empty() => None,
+            None => self.crowd(spot).map(Lock::Crowd),
+        }
+    }
+
+    #[inline(never)]
+    fn crowd(&self, spot: &Spot<'_>) -> Option<&Crowd> {
+        let crowd = self.crowds.find(spot.hash, |crowd| is_at(crowd, spot))?;
+        Some(crowd)
+    }
+
+    /// Adds the first holder of a free name.
+    #[inline(always)]
+    pub fn start(&mut self, spot: &Spot<'_>, hold: Hold<'_>, hasher: &impl BuildHasher) {
+        self.singles.insert(spot.hash, spot.key.name, hold, hasher);
+    }
+
+    /// Adds a further holder.
+    #[inline(never)]
+    pub fn join(&mut self, spot: &Spot<'_>, hold: Hold<'_>, hasher: &impl BuildHasher) {
+        let entry = self.crowds.entry(
+            spot.hash,
+            |crowd| is_at(crowd, spot),
+            |crowd| hasher.hash_one(&*crowd.name),
+        );
+        let name = spot.key.name;
+        let crowd = entry
+            .or_insert_with(|| Box::new(Crowd::new(name)))
+            .into_mut();
+        if let Some(first) = self.singles.get(spot.hash, name) {
+            crowd.insert(first.hold());
+            self.singles.remove(spot.hash, name);
+        }
+        crowd.insert(hold);
+    }
+
+    /// Removes a grant that the name has, and says whether that was its last.
+    #[inline(always)]
+    pub fn remove(&mut self, spot: &Spot<'_>, token: Token, hasher: &impl BuildHasher) -> bool {
+        self.singles.remove(spot.hash, spot.key.name) || self.leave(spot, token, hasher)
+    }
+
+    #[inline(never)]
+    fn leave(&mut self, spot: &Spot<'_>, token: Token, hasher: &impl BuildHasher) -> bool {
+        let Ok(mut entry) = self
+            .crowds
+            .find_entry(spot.hash, |crowd| is_at(crowd, spot))
+        else {
+            return false;
+        };
+        if entry.get().load().count > 1 {
+            entry.get_mut().remove(token);
+            return false;
+        }
+        entry.remove();
+        if self.crowds.len() * 4 <= self.crowds.capacity() {
+            (self.crowds).shrink_to_fit(|crowd| hasher.hash_one(&*crowd.name));
+        }
+        true
+    }
+}
+
+fn is_at(crowd: &Crowd, spot: &Spot<'_>) -> bool {
+    *crowd.name == *spot.key.name
+}

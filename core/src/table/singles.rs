@@ -1,0 +1,256 @@
+//! The locks that have one holder, which is nearly all of what may be millions.
+//!
+//! A general hash table would spend half as much again on pointers and empty slots, and would stop
+//! to rehash. Here a few locks lie end to end in each bucket, and buckets split and merge one at a
+//! time (linear hashing). A bucket has no spare room, so each change to one is a reallocation. Most
+//! locks never cause one, as they are released while they are still among the few newest.
+
+use std::hash::BuildHasher;
+use std::iter;
+
+use super::packed::Packed;
+use crate::Hold;
+
+/// Locks to a bucket, on average. More would save a few bytes each, and lengthen every lookup.
+const MOST_PER_BUCKET: usize = 4;
+const FEWEST_PER_BUCKET: usize = 2;
+
+/// The newest locks go into buckets once they fill this much.
+const NEWEST_BYTES: usize = 256;
+/// What stays allocated for them.
+const KEPT_BYTES: usize = 2 * NEWEST_BYTES;
+
+#[derive(Default)]
+pub struct Singles {
+    newest: Vec<u8>,
+    buckets: Vec<Vec<u8>>,
+    in_buckets: usize,
+}
+
+impl Singles {
+    pub fn len(&self) -> usize {
+        locks_in(&self.newest).count() + self.in_buckets
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Packed<'_>> {
+        (iter::once(&self.newest).chain(&self.buckets)).flat_map(|run| locks_in(run))
+    }
+
+    #[inline(always)]
+    pub fn get(&self, hash: u64, name: &[u8]) -> Option<Packed<'_>> {
+        let found = find(&self.newest, hash, name).or_else(|| {
+            let bucket = self.bucket_of(hash)?;
+            find(&self.buckets[bucket], hash, name)
+        });
+        found.map(|(lock, _)| lock)
+    }
+
+    /// The name must not be here yet. `hasher` is what gave its `hash`.
+    #[inline(always)]
+    pub fn insert(&mut self, hash: u64, name: &[u8], hold: Hold<'_>, hasher: &impl BuildHasher) {
+        if self.newest.len() >= NEWEST_BYTES {
+            self.file_newest(hasher);
+        }
+        Packed::append(&mut self.newest, tag_of(hash), name, hold);
+    }
+
+    /// Says whether the name was here.
+    #[inline(always)]
+    pub fn remove(&mut self, hash: u64, name: &[u8]) -> bool {
+        cut(&mut self.newest, hash, name, KEPT_BYTES) || self.remove_filed(hash, name)
+    }
+
+    #[inline(always)]
+    fn bucket_of(&self, hash: u64) -> Option<usize> {
+        (!self.buckets.is_empty()).then(|| index_of(hash, self.buckets.len()))
+    }
+
+    #[inline(never)]
+    fn file_newest(&mut self, hasher: &impl BuildHasher) {
+        let mut newest = std::mem::take(&mut self.newest);
+        for lock in locks_in(&newest) {
+            if self.in_buckets >= self.buckets.len() * MOST_PER_BUCKET {
+                self.split(hasher);
+            }
+            let index = index_of(hasher.hash_one(lock.name()), self.buckets.len());
+            self.buckets[index].reserve_exact(lock.size());
+            lock.copy_to(&mut self.buckets[index]);
+            self.in_buckets += 1;
+        }
+        newest.clear();
+        newest.shrink_to(KEPT_BYTES);
+        self.newest = newest;
+    }
+
+    #[inline(never)]
+    fn remove_filed(&mut self, hash: u64, name: &[u8]) -> bool {
+        let bucket = self.bucket_of(hash);
+        if !bucket.is_some_and(|bucket| cut(&mut self.buckets[bucket], hash, name, 0)) {
+            return false;
+        }
+        self.in_buckets -= 1;
+        if self.in_buckets == 0 {
+            self.buckets = Vec::new();
+        } else if self.in_buckets <= (self.buckets.len() - 1) * FEWEST_PER_BUCKET {
+            self.merge();
+        }
+        true
+    }
+
+    /// Adds a bucket, and moves into it its share of its parent's locks.
+    fn split(&mut self, hasher: &impl BuildHasher) {
+        let added = self.buckets.len();
+        let mut moved = Vec::new();
+        if added > 0 {
+            let parent = &mut self.buckets[parent_of(added)];
+            let mut kept = Vec::with_capacity(parent.len());
+            moved.reserve_exact(parent.len());
+            for lock in locks_in(parent) {
+                let moves = index_of(hasher.hash_one(lock.name()), added + 1) == added;
+                lock.copy_to(if moves { &mut moved } else { &mut kept });
+            }
+            kept.shrink_to_fit();
+            moved.shrink_to_fit();
+            *parent = kept;
+        }
+        if added == self.buckets.capacity() {
+            self.buckets.reserve_exact(added / 4 + 1);
+        }
+        self.buckets.push(moved);
+    }
+
+    /// Undoes the last split.
+    fn merge(&mut self) {
+        let removed = self.buckets.pop().unwrap_or_default();
+        let count = self.buckets.len();
+        let parent = &mut self.buckets[parent_of(count)];
+        parent.reserve_exact(removed.len());
+        parent.extend(removed);
+        if count * 2 <= self.buckets.capacity() {
+            self.buckets.shrink_to_fit();
+        }
+    }
+}
+
+#[inline(always)]
+fn locks_in(mut run: &[u8]) -> impl Iterator<Item = Packed<'_>> {
+    iter::from_fn(move || Packed::split_off(&mut run))
+}
+
+/// The name's lock, and how many bytes follow it.
+#[inline(always)]
+fn find<'a>(mut run: &'a [u8], hash: u64, name: &[u8]) -> Option<(Packed<'a>, usize)> {
+    loop {
+        let lock = Packed::split_off(&mut run)?;
+        if lock.is(tag_of(hash), name) {
+            return Some((lock, run.len()));
+        }
+    }
+}
+
+/// Takes the name's lock out, if it is there, and frees spare room beyond `kept_bytes`.
+#[inline(always)]
+fn cut(run: &mut Vec<u8>, hash: u64, name: &[u8], kept_bytes: usize) -> bool {
+    let Some((lock, following)) = find(run, hash, name) else {
+        return false;
+    };
+    let end = run.len() - following;
+    run.drain(end - lock.size()..end);
+    run.shrink_to(kept_bytes);
+    true
+}
+
+#[inline(always)]
+fn tag_of(hash: u64) -> u8 {
+    (hash >> 56) as u8
+}
+
+/// The bucket that the hash's low bits name, or its parent if that one is yet to be added.
+#[inline(always)]
+fn index_of(hash: u64, buckets: usize) -> usize {
+    let mask = usize::MAX >> buckets.leading_zeros();
+    match hash as usize & mask {
+        index if index < buckets => index,
+        index => index & mask >> 1,
+    }
+}
+
+/// The index without its top bit.
+fn parent_of(index: usize) -> usize {
+    index - (1 << index.ilog2())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use hashbrown::DefaultHashBuilder;
+    use rand::prelude::*;
+
+    use super::*;
+    use crate::bounds::{NAME_BYTES, OWNER_BYTES, TOKENS};
+    use crate::policy::Terms;
+    use crate::{Instant, Lease, Limit, Millis, Owner, Token};
+
+    fn any_lease(rng: &mut StdRng) -> Lease {
+        let (granted, ttl) = (Instant(rng.random_range(0..TOKENS)), Millis(rng.random()));
+        let mut lease = Lease {
+            token: Token(rng.random_range(0..TOKENS)),
+            granted,
+            deadline: granted + ttl,
+            ttl,
+            revision: 0,
+            limit: Limit::EXCLUSIVE,
+            terms: Terms::default(),
+        };
+        for _ in 0..2 {
+            match rng.random_range(0..8) {
+                0 => lease.deadline = Instant(rng.random_range(0..TOKENS)),
+                1 => lease.revision = rng.random(),
+                2 => lease.limit = Limit(rng.random()),
+                3 => lease.terms.expiry_delay = Millis(rng.random()),
+                _ => {}
+            }
+        }
+        lease
+    }
+
+    #[test]
+    fn it_agrees_with_a_map_as_it_grows_and_shrinks_and_then_keeps_next_to_nothing() {
+        let (mut rng, hasher) = (StdRng::seed_from_u64(1), DefaultHashBuilder::default());
+        let (mut singles, mut model) = (Singles::default(), BTreeMap::new());
+        let name_of = |number: usize| match number % 100 {
+            0 => vec![b'x'; number / 100],
+            1 => format!("{number:NAME_BYTES$}").into_bytes(),
+            _ => format!("name:{number}").into_bytes(),
+        };
+        for share_to_hold in [0.9, 0.1, 0.6, 0.0] {
+            for _ in 0..40_000 {
+                let name = name_of(rng.random_range(0..3000));
+                let hash = hasher.hash_one(&*name);
+                let expected = model.remove(&name);
+                let found = singles.get(hash, &name).map(Packed::hold);
+                assert_eq!(
+                    found.map(|hold| (hold.owner.0.into(), hold.lease)),
+                    expected
+                );
+                assert_eq!(singles.remove(hash, &name), expected.is_some());
+                if rng.random_bool(share_to_hold) {
+                    let owner = vec![rng.random::<u8>(); rng.random_range(1..=OWNER_BYTES)];
+                    let lease = any_lease(&mut rng);
+                    let hold = Hold {
+                        owner: Owner(&owner),
+                        lease,
+                    };
+                    singles.insert(hash, &name, hold, &hasher);
+                    model.insert(name, (owner, lease));
+                }
+            }
+            let mut names: Vec<_> = singles.iter().map(Packed::name).collect();
+            names.sort();
+            assert!(names.into_iter().eq(model.keys()) && singles.len() == model.len());
+        }
+        assert!(singles.len() == 0 && singles.buckets.capacity() == 0);
+        assert!(singles.newest.capacity() <= KEPT_BYTES);
+    }
+}
