@@ -4,27 +4,23 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use fencepost_core::{Clocks, Instant};
 
+use crate::ffi::monotonic_us;
+
 pub struct Clock {
-    loaded: std::time::Instant,
-    loaded_wall_us: u64,
+    /// Unix time less the monotonic clock's, at load.
+    offset_us: u64,
 }
 
 impl Clock {
     pub fn new() -> Self {
         Self {
-            loaded: std::time::Instant::now(),
-            loaded_wall_us: wall_us(),
+            offset_us: wall_us().wrapping_sub(monotonic_us()),
         }
     }
 
     #[inline]
     pub fn now(&self) -> Instant {
-        let elapsed = self.loaded.elapsed();
-        Instant(
-            self.loaded_wall_us
-                + elapsed.as_secs() * 1_000_000
-                + u64::from(elapsed.subsec_micros()),
-        )
+        Instant(monotonic_us().wrapping_add(self.offset_us))
     }
 
     pub fn both(&self) -> Clocks {

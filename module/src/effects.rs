@@ -8,7 +8,7 @@ use fencepost_core::{
 };
 
 use crate::clock::with_wall;
-use crate::ffi::{Content, Ctx, Flags, OpenKey, OwnedStr, Str, Target};
+use crate::ffi::{Content, Ctx, OpenKey, OwnedStr, Str, Target};
 use crate::gate::{Gate, gate};
 use crate::node::Site;
 use crate::storage::APPLY;
@@ -21,7 +21,6 @@ pub struct Effects<'a, 'k> {
     ctx: Ctx<'k>,
     site: &'a mut Site,
     now: Instant,
-    flags: Flags,
     /// A command with no AOF and no replication backlog need not build records.
     is_unheard: bool,
     has_written: bool,
@@ -59,7 +58,7 @@ impl<'k> Opened<'k> {
 
 impl<'a, 'k> Effects<'a, 'k> {
     pub fn in_background(ctx: Ctx<'k>, site: &'a mut Site, now: Instant) -> Self {
-        let mut effects = Self::in_command(ctx, site, now, ctx.flags(), Names::default());
+        let mut effects = Self::in_command(ctx, site, now, Names::default());
         effects.is_unheard = false;
         effects
     }
@@ -69,16 +68,13 @@ impl<'a, 'k> Effects<'a, 'k> {
         ctx: Ctx<'k>,
         site: &'a mut Site,
         now: Instant,
-        flags: Flags,
         names: Names<'a, 'k>,
     ) -> Self {
-        let has_backlog = site.callers.confirmations.replicas.may_have_backlog;
-        let is_unheard = !(has_backlog || flags.has_aof() || flags.in_cluster());
+        let is_unheard = !site.callers.confirmations.replicas.may_be_heard;
         Self {
             ctx,
             site,
             now,
-            flags,
             is_unheard,
             has_written: false,
             names,
@@ -167,7 +163,7 @@ impl Outside for Effects<'_, '_> {
             return Admission::Later;
         }
         // The name being handed on still has its key, so the gate sees a half-moved set as one.
-        match self.flags.in_cluster().then(|| gate(self.ctx, names)) {
+        match self.ctx.flags().in_cluster().then(|| gate(self.ctx, names)) {
             None | Some(Gate::Open) => {}
             Some(Gate::Elsewhere) => return Admission::Never(Refusal::Moved),
             Some(Gate::Shut) => return Admission::Later,

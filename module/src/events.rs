@@ -33,13 +33,13 @@ impl Node {
             Event::Demoted => self.demoted(ctx),
             Event::ReplicasChanged => {
                 replicas.may_be_online = true;
-                replicas.may_have_backlog = true;
+                replicas.may_be_heard = true;
                 replicas.wants_poll = true;
                 // It tells a replica that has restarted where its catching up ends.
                 self.announce_soon();
             }
             Event::Forked => {
-                replicas.may_have_backlog = true;
+                replicas.may_be_heard = true;
                 self.loading.has_forked = true;
                 self.chores.do_soon();
             }
@@ -88,6 +88,7 @@ impl Node {
     }
 
     fn promoted(&mut self, ctx: Ctx<'_>) {
+        self.is_primary = true;
         self.engine.take_over(self.now());
         self.site.callers.confirmations.replicas = Default::default();
         self.finish_loading_policies();
@@ -96,6 +97,7 @@ impl Node {
     }
 
     fn demoted(&mut self, ctx: Ctx<'_>) {
+        self.is_primary = false;
         let now = self.now();
         self.site.callers.confirmations.abandon();
         let mut effects = Effects::in_background(ctx, &mut self.site, now);

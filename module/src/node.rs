@@ -1,7 +1,5 @@
 //! All of the module's state on one server.
 
-use std::sync::{Mutex, MutexGuard, TryLockError};
-
 use anyhow::Result;
 use fencepost_core::record::Writer;
 use fencepost_core::{Engine, Instant};
@@ -11,7 +9,7 @@ use crate::callers::Callers;
 use crate::chores::Chores;
 use crate::clock::Clock;
 use crate::cluster::Cluster;
-use crate::ffi::Ctx;
+use crate::ffi::{Ctx, Serial};
 use crate::keys::Keys;
 use crate::policy::Loader;
 use crate::recovery::RecoveryFile;
@@ -29,6 +27,8 @@ pub struct Node {
     pub recovery_file: RecoveryFile,
     /// The data is loaded, and has been compared with the recovery file.
     pub has_started: bool,
+    /// As of the last change of role. Asking Redis would add 2% to every command.
+    pub is_primary: bool,
     /// Loaded only to remove every trace of the module from the data.
     pub is_uninstalling: bool,
 }
@@ -41,8 +41,7 @@ pub struct Site {
     pub record: Writer,
 }
 
-/// Never contended, as Redis calls in one thread at a time. It guards against re-entry.
-static NODE: Mutex<Option<Node>> = Mutex::new(None);
+static NODE: Serial<Option<Node>> = Serial::new(None);
 
 impl Node {
     pub fn new(ctx: Ctx<'_>, is_uninstalling: bool) -> Result<Self> {
@@ -58,6 +57,7 @@ impl Node {
             cluster: Cluster::default(),
             recovery_file,
             has_started: false,
+            is_primary: false,
             is_uninstalling,
         })
     }
@@ -69,7 +69,7 @@ impl Node {
 }
 
 pub fn install(node: Node) {
-    if let Some(mut slot) = lock() {
+    if let Some(mut slot) = NODE.enter() {
         *slot = Some(node);
     }
 }
@@ -77,15 +77,5 @@ pub fn install(node: Node) {
 /// `None` if Redis has called back from inside the module's own work.
 #[inline(always)]
 pub fn with<T>(work: impl FnOnce(&mut Node) -> T) -> Option<T> {
-    lock()?.as_mut().map(work)
-}
-
-#[inline]
-fn lock() -> Option<MutexGuard<'static, Option<Node>>> {
-    match NODE.try_lock() {
-        Ok(guard) => Some(guard),
-        // One failed command must not take every lock with it.
-        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-        Err(TryLockError::WouldBlock) => None,
-    }
+    Some(work(NODE.enter()?.as_mut()?))
 }

@@ -127,6 +127,7 @@ impl Node {
 
     #[cold]
     fn start(&mut self, ctx: Ctx<'_>) {
+        self.is_primary = ctx.flags().is_primary();
         if ctx.flags().is_loading() {
             return;
         }

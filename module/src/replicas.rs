@@ -25,9 +25,9 @@ pub struct Replicas {
     online: Vec<Replica>,
     /// False only if no replica is online.
     pub may_be_online: bool,
-    /// False only if the server has no replication backlog. A backlog feeds nobody until the fork
-    /// of a full sync, whose snapshot has all earlier writes, so a fork sets this.
-    pub may_have_backlog: bool,
+    /// False only if the server has no AOF, no replication backlog and no cluster. The first two
+    /// start with a fork, whose snapshot has all earlier writes, so a fork sets this.
+    pub may_be_heard: bool,
     pub wants_poll: bool,
     /// Something other than a reply waits for a confirmation.
     pub wants_offsets: bool,
@@ -38,7 +38,7 @@ impl Default for Replicas {
         Self {
             online: Vec::new(),
             may_be_online: true,
-            may_have_backlog: true,
+            may_be_heard: true,
             wants_poll: true,
             wants_offsets: false,
         }
@@ -78,8 +78,9 @@ impl Replicas {
             });
         }
         self.may_be_online = !self.online.is_empty();
-        self.may_have_backlog =
-            info.number("repl_backlog_active") != Some(0) || ctx.flags().has_child();
+        let (flags, has_backlog) = (ctx.flags(), info.number("repl_backlog_active") != Some(0));
+        self.may_be_heard =
+            has_backlog || flags.has_child() || flags.has_aof() || flags.in_cluster();
         head
     }
 

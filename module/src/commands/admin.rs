@@ -53,7 +53,7 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
     let mut findings = Vec::new();
     let mut find = |applies: bool, finding: String| findings.extend(applies.then_some(finding));
 
-    if call.flags.is_primary() {
+    if call.is_primary {
         match settings::sync_replicas() {
             Some(0) => find(
                 online > 0,
@@ -122,7 +122,7 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
         ),
     );
     find(
-        call.flags.is_out_of_memory(),
+        call.ctx.flags().is_out_of_memory(),
         "Memory is at maxmemory, so new grants may fail with OOM. Raise it, or free some.".into(),
     );
     findings.extend(node.policy_findings());

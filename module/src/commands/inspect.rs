@@ -29,7 +29,7 @@ pub fn info(
     node: &mut Node,
     Call {
         ctx,
-        flags,
+        is_primary,
         now,
         args,
     }: Call<'_>,
@@ -38,7 +38,7 @@ pub fn info(
         db: ctx.db(),
         name: Words(args).name()?,
     };
-    let missing = if flags.is_primary() {
+    let missing = if is_primary {
         Missing::Deleted
     } else {
         Missing::Forgotten

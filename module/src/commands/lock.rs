@@ -60,9 +60,7 @@ impl Node {
     #[inline(always)]
     fn decide<'k, T>(
         &mut self,
-        Call {
-            ctx, flags, now, ..
-        }: Call<'k>,
+        Call { ctx, now, .. }: Call<'k>,
         Names { spots, keys }: Names<'_, 'k>,
         about: About,
         decide: impl FnOnce(&mut Engine<Policies>, &mut Effects<'_, '_>) -> Result<T, Refusal>,
@@ -80,7 +78,7 @@ impl Node {
             }
         }
         let names = Names { spots, keys };
-        let mut effects = Effects::in_command(ctx, &mut self.site, now, flags, names);
+        let mut effects = Effects::in_command(ctx, &mut self.site, now, names);
         let decided = decide(&mut self.engine, &mut effects);
         match decided {
             Err(Refusal::NotHeld(Loss::Unknown)) if has_other_type => Err(Refusal::WrongType),
@@ -102,29 +100,33 @@ pub fn acquire<'a>(
     names: Names<'_, 'a>,
     words: Words<'a>,
 ) -> Outcome {
-    let Call {
-        ctx, flags, now, ..
-    } = call;
+    let Call { ctx, now, .. } = call;
     let mut request = words.request()?;
     let spots = names.spots;
-    if matches!(request.patience, Patience::Wait(_)) && !flags.may_block() {
+    if matches!(request.patience, Patience::Wait(_)) && !ctx.flags().may_block() {
         request.patience = Patience::Try;
     }
     // Redis counts an evicted key as memory freed, but a lock's comes back.
-    if flags.is_out_of_memory()
-        && !node.site.keys.evicted.is_empty()
+    if !node.site.keys.evicted.is_empty()
+        && ctx.flags().is_out_of_memory()
         && node.has_only_locks(ctx, ctx.db())
     {
         return Err(Error(
             "OOM command not allowed when held locks fill 'maxmemory'.".into(),
         ));
     }
-    let acquired = node.decide(call, names, About::Name, |engine, effects| {
-        engine.acquire(now, spots, &request, effects)
-    })?;
+    let acquired = node.decide(
+        call,
+        names,
+        About::Name,
+        #[inline(always)]
+        |engine, effects| engine.acquire(now, spots, &request, effects),
+    )?;
     let callers = &mut node.site.callers;
     Ok(match acquired {
-        Acquired::Granted(grant) if callers.confirmations.are_needed() && flags.may_block() => {
+        Acquired::Granted(grant)
+            if callers.confirmations.are_needed() && ctx.flags().may_block() =>
+        {
             let names = spots.iter().map(|spot| spot.key.name.into());
             (callers.confirmations).hold_grant(
                 ctx.block(),
@@ -168,7 +170,7 @@ pub fn renew<'a>(
         &mut node.site.callers.confirmations,
     );
     confirmations.told(token);
-    if confirmations.are_needed() && call.flags.may_block() {
+    if confirmations.are_needed() && call.ctx.flags().may_block() {
         confirmations.hold(call.ctx.block(), reply, token, call.now);
         return Ok(Reply::Later);
     }
@@ -184,9 +186,13 @@ pub fn release<'a>(
 ) -> Outcome {
     let (spots, owner, token) = (names.spots, words.owner()?, words.token()?);
     words.end()?;
-    let released = node.decide(call, names, About::Grant, |engine, effects| {
-        engine.release(call.now, spots, (owner, token), effects)
-    })?;
+    let released = node.decide(
+        call,
+        names,
+        About::Grant,
+        #[inline(always)]
+        |engine, effects| engine.release(call.now, spots, (owner, token), effects),
+    )?;
     Ok(Reply::Integer(released.into()))
 }
 

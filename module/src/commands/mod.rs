@@ -13,7 +13,7 @@ use fencepost_core::{Instant, Refusal};
 
 pub use self::table::{INTERNAL, PUBLIC};
 use self::words::Words;
-use crate::ffi::{Command, Ctx, Flags, Keys, Reply, Str};
+use crate::ffi::{Command, Ctx, Keys, Reply, Str};
 use crate::node::{self, Node};
 use crate::settings;
 
@@ -21,7 +21,7 @@ use crate::settings;
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub ctx: Ctx<'a>,
-    pub flags: Flags,
+    pub is_primary: bool,
     pub now: Instant,
     /// The arguments after the command's name.
     pub args: &'a [Str<'a>],
@@ -31,7 +31,7 @@ impl Call<'_> {
     /// A writable replica must not decide anything either.
     #[inline]
     pub fn require_primary(&self) -> Result<(), Error> {
-        match self.flags.is_primary() {
+        match self.is_primary {
             true => Ok(()),
             false => Err(Error("READONLY only a primary answers this command".into())),
         }
@@ -109,19 +109,22 @@ pub fn run(
     args: &[Str<'_>],
     function: impl FnOnce(&mut Node, Call<'_>) -> Outcome,
 ) -> Reply {
-    let outcome = node::with(|node| {
-        node.ensure_started(ctx);
-        node.engine.settings = settings::for_engine();
-        let call = Call {
-            ctx,
-            flags: ctx.flags(),
-            now: node.now(),
-            args: &args[1..],
-        };
-        let outcome = function(node, call);
-        node.arm_if_asleep(ctx);
-        outcome
-    });
+    let outcome = node::with(
+        #[inline(always)]
+        |node| {
+            node.ensure_started(ctx);
+            node.engine.settings = settings::for_engine();
+            let call = Call {
+                ctx,
+                is_primary: node.is_primary,
+                now: node.now(),
+                args: &args[1..],
+            };
+            let outcome = function(node, call);
+            node.arm_if_asleep(ctx);
+            outcome
+        },
+    );
     let outcome =
         outcome.unwrap_or_else(|| Err(Error::new("lock commands cannot run inside one another")));
     outcome.unwrap_or_else(|Error(text)| Reply::Error(text))

@@ -38,15 +38,31 @@ const BY: Arg = Optional(&After(
 /// Reading across names, which key permissions cannot limit, is for administrators.
 const OVERVIEW: &str = "admin slow dangerous";
 
+/// The handler of a lock command. It is compiled in one piece, so one name meets no loops.
+macro_rules! lock_handler {
+    ($keys:expr, $read_names:path, $body:path) => {
+        handler!(
+            $keys,
+            #[inline(always)]
+            |node, call| $read_names(
+                node,
+                call,
+                #[inline(always)]
+                |node, call, names, words| $body(node, call, names, words)
+            )
+        )
+    };
+}
+
 macro_rules! for_name {
     ($body:path) => {
-        handler!(Keys::First, |node, call| on_name(node, call, $body))
+        lock_handler!(Keys::First, on_name, $body)
     };
 }
 
 macro_rules! for_set {
     ($body:path) => {
-        handler!(Keys::Counted, |node, call| on_set(node, call, $body))
+        lock_handler!(Keys::Counted, on_set, $body)
     };
 }
 

@@ -62,25 +62,28 @@ extern "C" fn run<H: Handler>(
 ) -> c_int {
     // SAFETY: Redis lends the context and arguments for this call.
     let (ctx, args) = unsafe { (Ctx::lent(ctx), entry::arguments(argv, argc)) };
-    let reply = guarded(|| {
-        // Redis 7.0 and Valkey route by this question, and not by a key spec with a count.
-        // SAFETY: the context is live.
-        let asks_for_keys = || unsafe { api!(RedisModule_IsKeysPositionRequest)(ctx.0) } != 0;
-        if H::KEYS == Keys::Counted && asks_for_keys() {
-            for position in commands::counted_key_positions(args) {
-                // SAFETY: the context is live, and the position is among the arguments.
-                unsafe {
-                    api!(RedisModule_KeyAtPosWithFlags)(
-                        ctx.0,
-                        position as c_int,
-                        UPDATED_KEY as c_int,
-                    )
-                };
+    let reply = guarded(
+        #[inline(always)]
+        || {
+            // Redis 7.0 and Valkey route by this question, and not by a key spec with a count.
+            // SAFETY: the context is live.
+            let asks_for_keys = || unsafe { api!(RedisModule_IsKeysPositionRequest)(ctx.0) } != 0;
+            if H::KEYS == Keys::Counted && asks_for_keys() {
+                for position in commands::counted_key_positions(args) {
+                    // SAFETY: the context is live, and the position is among the arguments.
+                    unsafe {
+                        api!(RedisModule_KeyAtPosWithFlags)(
+                            ctx.0,
+                            position as c_int,
+                            UPDATED_KEY as c_int,
+                        )
+                    };
+                }
+                return super::Reply::Later;
             }
-            return super::Reply::Later;
-        }
-        H::run(ctx, args)
-    });
+            H::run(ctx, args)
+        },
+    );
     guarded(|| ctx.conclude(reply.unwrap_or_else(entry::internal_error)));
     OK
 }

@@ -17,7 +17,8 @@ const NAME: &CStr = c"fencepost";
 const ENCODING: c_int = 1;
 
 static TYPE: AtomicPtr<raw::RedisModuleType> = AtomicPtr::new(std::ptr::null_mut());
-static LIVE_VALUES: AtomicUsize = AtomicUsize::new(0);
+static MADE_VALUES: AtomicUsize = AtomicUsize::new(0);
+static FREED_VALUES: AtomicUsize = AtomicUsize::new(0);
 static MARKER: u8 = 0;
 
 pub(super) fn register(ctx: Ctx<'_>, saves_node_state: bool) -> Result<()> {
@@ -50,12 +51,18 @@ pub(super) fn lock_type() -> *mut raw::RedisModuleType {
 
 /// How many keys of this type exist, counting those that Redis is about to free.
 pub fn live_values() -> usize {
-    LIVE_VALUES.load(Relaxed)
+    MADE_VALUES.load(Relaxed) - FREED_VALUES.load(Relaxed)
+}
+
+/// Values are made under Redis's lock, so this needs no atomic addition.
+#[inline]
+fn count_new_value() {
+    MADE_VALUES.store(MADE_VALUES.load(Relaxed) + 1, Relaxed);
 }
 
 #[inline]
 pub(super) fn new_marker() -> *mut c_void {
-    LIVE_VALUES.fetch_add(1, Relaxed);
+    count_new_value();
     (&raw const MARKER).cast_mut().cast()
 }
 
@@ -70,7 +77,7 @@ pub(super) unsafe fn parcel<'a>(value: *const c_void) -> Option<&'a Parcel> {
 /// # Safety
 /// The value must be of this type, and not used again. Any thread may call this.
 pub(super) unsafe extern "C" fn free(value: *mut c_void) {
-    LIVE_VALUES.fetch_sub(1, Relaxed);
+    FREED_VALUES.fetch_add(1, Relaxed);
     // SAFETY: as the caller promises.
     unsafe {
         if parcel(value).is_some() {
@@ -132,7 +139,7 @@ extern "C" fn rdb_load(io: *mut raw::RedisModuleIO, encoding: c_int) -> *mut c_v
     guarded(load)
         .flatten()
         .map_or(std::ptr::null_mut(), |parcel| {
-            LIVE_VALUES.fetch_add(1, Relaxed);
+            count_new_value();
             Box::into_raw(Box::new(parcel)).cast()
         })
 }

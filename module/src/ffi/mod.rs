@@ -18,9 +18,10 @@ mod context;
 mod datatype;
 mod entry;
 mod key;
-mod priority;
 mod reply;
+mod serial;
 mod setting;
+mod system;
 
 use std::ffi::{CStr, CString, c_int};
 use std::fs::File;
@@ -32,13 +33,14 @@ use redis_module::raw;
 
 pub use self::blocked::Blocked;
 pub use self::command::{Arg, Command, Entry, Keys};
-pub use self::context::{CallError, Ctx, Flags, Target, Timer};
+pub use self::context::{CallError, Ctx, Target, Timer};
 pub use self::datatype::{Io, live_values};
 pub use self::entry::Event;
 pub use self::key::{Content, OpenKey, Scan};
-pub use self::priority::lower_thread_priority;
 pub use self::reply::Reply;
+pub use self::serial::Serial;
 pub use self::setting::{Setting, Values};
+pub use self::system::{lower_thread_priority, monotonic_us};
 
 /// So that `maxmemory` and `INFO memory` count the module. Unit tests have no Redis to ask.
 #[cfg(not(test))]

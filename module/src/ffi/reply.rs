@@ -37,8 +37,9 @@ impl Ctx<'_> {
         match reply {
             Reply::Integer(number) => self.reply_integer(number),
             Reply::Triple(numbers) => self.reply_triple(numbers),
-            other => self.reply(&other),
+            _ => return self.reply(&reply),
         }
+        std::mem::forget(reply);
     }
 
     #[inline(always)]
