@@ -48,8 +48,10 @@ impl<P: Policy> Engine<P> {
         out: &mut impl Outside,
     ) -> Result<Acquired, Refusal> {
         self.settings.check_ttl(request.ttl)?;
-        let is_in_use = |spot| self.table.get(spot).is_some() || self.is_awaited(spot);
-        let is_any_in_use = spots.iter().any(is_in_use);
+        let mut is_any_in_use = false;
+        for spot in spots {
+            is_any_in_use |= self.table.get(spot).is_some() || self.is_awaited(spot);
+        }
         if is_any_in_use && let Some(acquired) = self.resend(now, spots, request, out)? {
             return Ok(acquired);
         }
@@ -326,8 +328,11 @@ impl<P: Policy> Engine<P> {
         let mut decision = Decision {
             limit: request.limit,
             ttl: max_ttl,
-            terms: SmallVec::with_capacity(spots.len()),
+            terms: SmallVec::new(),
         };
+        if spots.len() > 1 {
+            decision.terms.grow(spots.len());
+        }
         let mut rank = i64::MIN;
         self.policy.begin(spots.len());
         for spot in spots {
