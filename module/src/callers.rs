@@ -5,6 +5,7 @@ use hashbrown::HashMap;
 
 use crate::confirm::Confirmations;
 use crate::ffi::{Blocked, Reply};
+use crate::linger::Linger;
 
 struct Parked {
     client: Blocked,
@@ -16,6 +17,7 @@ struct Parked {
 pub struct Callers {
     parked: HashMap<Caller, Parked>,
     pub confirmations: Confirmations,
+    pub linger: Linger,
 }
 
 impl Callers {
@@ -44,6 +46,9 @@ impl Callers {
         else {
             return;
         };
+        if let Answer::Granted { grant, names, .. } = answer {
+            self.linger.handed_off(grant.at, &names[0]);
+        }
         match answer {
             Answer::Granted {
                 grant,

@@ -71,6 +71,14 @@ impl Node {
             self.recovery_file.sync_soon();
         }
         self.arm(ctx);
+        if self
+            .site
+            .callers
+            .linger
+            .expects_hand_off(|| self.clock.now())
+        {
+            ctx.wake_loop();
+        }
         self.chores.is_asleep = true;
     }
 

@@ -11,6 +11,7 @@ mod events;
 mod ffi;
 mod gate;
 mod keys;
+mod linger;
 mod node;
 mod policy;
 mod recovery;
