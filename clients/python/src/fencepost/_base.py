@@ -118,10 +118,13 @@ class BaseLock(ABC):
     def _later(delay: float, chore: Chore) -> None: ...
 
     def _find_lease(self, own_only: bool = False) -> Lease | None:
+        if not self._leases:
+            return None
         worker, leases = self._worker(), self._leases[::-1]
-        anyones = leases if not own_only and self._others_may_release() else []
-        own = (lease for lease in leases if lease.worker is worker)
-        return next(own, None) or next(iter(anyones), None)
+        for lease in leases:
+            if lease.worker is worker:
+                return lease
+        return leases[0] if leases and not own_only and self._others_may_release() else None
 
     def _lease(self) -> Lease:
         if lease := self._find_lease():
@@ -182,11 +185,11 @@ class BaseLock(ABC):
         """Returns the token and the lease's deadline, or None once the wait is over."""
 
         def command() -> Command:
-            options = (*self._terms, *self._ttl())
+            options = self._terms + self._ttl()
             if (left := wait_ends - monotonic()) > 0 and self._poll:
-                options += ("QUEUE", _millis(sleep + _POLL_SLACK))
+                options += (b"QUEUE", _millis(sleep + _POLL_SLACK))
             elif left > 0:
-                options += ("WAIT", _millis(min(left, _LONGEST_WAIT)))
+                options += (b"WAIT", _millis(min(left, _LONGEST_WAIT)))
             return command_for("ACQUIRE", self._names, owner_id, *options)
 
         give_up = wait_ends + _RESEND_PATIENCE
@@ -240,8 +243,10 @@ class BaseLock(ABC):
         yield from lease.release()
 
     def _forget(self, lease: Lease) -> None:
-        with contextlib.suppress(ValueError):
+        try:
             self._leases.remove(lease)
+        except ValueError:
+            return  # Another thread has released it.
 
     def _extend(self, lease: Lease, seconds: float, replace_ttl: bool) -> Steps[Literal[True]]:
         yield from lease.renew("TTL", _millis(seconds + (0 if replace_ttl else lease.left())))
@@ -264,9 +269,9 @@ class BaseLock(ABC):
                 return True
         return False
 
-    def _ttl(self) -> tuple[str | int, ...]:
-        return ("TTL", _millis(self.timeout)) if self.timeout else ()
+    def _ttl(self) -> Command:
+        return (b"TTL", _millis(self.timeout)) if self.timeout else ()
 
 
 def _millis(seconds: float) -> int:
-    return max(1, round(seconds * 1000)) if seconds > 0 else round(seconds * 1000)
+    return round(seconds * 1000) or int(seconds > 0)

@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import monotonic
-from typing import NamedTuple
 
 from fencepost._errors import FAILURES, LockLostError
 from fencepost._owner import Owner, Worker
@@ -20,7 +19,8 @@ from fencepost._steps import LONGEST_OUTAGE, Command, Steps, ask, command_for, r
 _SHORTEST_PAUSE = 0.01
 
 
-class Chore(NamedTuple):
+@dataclass(slots=True)
+class Chore:
     """Background work on a lease. The reference is weak: a lock that the program has dropped is
     not renewed."""
 
@@ -69,7 +69,7 @@ class Lease:
         if not self.left():
             raise LockLostError(self._lost or "already released")
 
-    def renew(self, *options: str | int) -> Steps[None]:
+    def renew(self, *options: str | bytes | int) -> Steps[None]:
         def command() -> Command:
             self.check()
             return self._command("RENEW", *options)
@@ -141,5 +141,5 @@ class Lease:
         if lost is not None and self.on_lost:
             self.on_lost(LockLostError(lost))
 
-    def _command(self, verb: str, *options: str | int) -> Command:
+    def _command(self, verb: str, *options: str | bytes | int) -> Command:
         return command_for(verb, self.names, self.owner_id, self.token, *options)

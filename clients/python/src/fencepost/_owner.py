@@ -7,22 +7,22 @@ used for a name that it may still hold.
 
 import os
 import socket
-from dataclasses import dataclass, field
 
 #: Locks that were never released stay listed, so a long-lived thread starts afresh at some point.
 _MOST_NAMES = 4096
 _HOST = socket.gethostname()
 
 
-@dataclass
 class Owner:
-    suffix: str = field(default_factory=lambda: os.urandom(12).hex())
-    pid: int = field(default_factory=os.getpid)
-    #: Names that the server may have, granted or queued, under this id.
-    names: set[bytes] = field(default_factory=set)
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        #: Names that the server may have, granted or queued, under this id.
+        self.names: set[bytes] = set()
+        self._suffix = f":{os.urandom(12).hex()}".encode()
+        self._default_label = f"{_HOST}:{self.pid}".encode()
 
     def id(self, label: bytes | None) -> bytes:
-        return b":".join((label or f"{_HOST}:{self.pid}".encode(), self.suffix.encode()))
+        return (label or self._default_label) + self._suffix
 
 
 class Worker:

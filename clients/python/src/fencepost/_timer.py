@@ -25,6 +25,9 @@ class Timer:
     def later(self, delay: float, chore: Chore) -> None:
         entry = (monotonic() + delay, next(self._order), chore)
         with self._changed:
+            # The newest is often a lock that has been released, and a heap can lose its last item.
+            while len(self._due) > 1 and not self._due[-1][2].target():
+                self._due.pop()
             heapq.heappush(self._due, entry)
             if not self._started:
                 threading.Thread(target=self._run, name="fencepost-timer", daemon=True).start()
