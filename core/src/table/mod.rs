@@ -5,6 +5,7 @@
 
 mod lock;
 mod packed;
+mod run;
 mod shard;
 mod singles;
 

@@ -72,17 +72,19 @@ impl<'a> Packed<'a> {
             lease.terms.expiry_delay.0,
         ];
         let is_renewed = lease.revision != 0 || lease.deadline != lease.granted + lease.ttl;
-        let renewal = is_renewed.then_some(bytes_of(&renewal));
-        let extras = (extras != USUAL_EXTRAS).then_some(bytes_of(&extras));
-
-        let tails = [renewal, extras].into_iter().flatten();
-        let size = HEAD + name.len() + owner.0.len() + tails.clone().map(<[_]>::len).sum::<usize>();
+        let (renewal, renewal_flag) = match is_renewed {
+            true => (bytes_of(&renewal), HAS_RENEWAL),
+            false => (&[][..], 0),
+        };
+        let (extras, extras_flag) = match extras {
+            USUAL_EXTRAS => (&[][..], 0),
+            _ => (bytes_of(&extras), HAS_EXTRAS),
+        };
+        let size = HEAD + name.len() + owner.0.len() + renewal.len() + extras.len();
         let head = Head {
             size: size as u16,
             tag,
-            name_len: name.len() as u16
-                | renewal.map_or(0, |_| HAS_RENEWAL)
-                | extras.map_or(0, |_| HAS_EXTRAS),
+            name_len: name.len() as u16 | renewal_flag | extras_flag,
             token: U56::new(lease.token.0),
             granted: U56::new(lease.granted.0),
             ttl: lease.ttl.0,
@@ -91,7 +93,10 @@ impl<'a> Packed<'a> {
         bytes.extend_from_slice(bytes_of(&head));
         bytes.extend_from_slice(name);
         bytes.extend_from_slice(owner.0);
-        tails.for_each(|tail| bytes.extend_from_slice(tail));
+        if renewal_flag | extras_flag != 0 {
+            bytes.extend_from_slice(renewal);
+            bytes.extend_from_slice(extras);
+        }
     }
 
     /// Takes the first lock off a run of them.
@@ -120,8 +125,13 @@ impl<'a> Packed<'a> {
     }
 
     #[inline(always)]
+    pub fn tag(self) -> u8 {
+        self.head().tag
+    }
+
+    #[inline(always)]
     pub fn is(self, tag: u8, name: &[u8]) -> bool {
-        self.head().tag == tag && self.name() == name
+        self.tag() == tag && self.name() == name
     }
 
     #[inline(always)]

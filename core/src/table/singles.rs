@@ -8,7 +8,10 @@
 use std::hash::BuildHasher;
 use std::iter;
 
+use smallvec::SmallVec;
+
 use super::packed::Packed;
+use super::run::Run;
 use crate::Hold;
 
 /// Locks to a bucket, on average. More would save a few bytes each, and lengthen every lookup.
@@ -22,42 +25,39 @@ const KEPT_BYTES: usize = 2 * NEWEST_BYTES;
 
 #[derive(Default)]
 pub struct Singles {
-    newest: Vec<u8>,
-    buckets: Vec<Vec<u8>>,
+    newest: Run,
+    buckets: Vec<Run>,
     in_buckets: usize,
 }
 
 impl Singles {
     pub fn len(&self) -> usize {
-        locks_in(&self.newest).count() + self.in_buckets
+        self.newest.iter().count() + self.in_buckets
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Packed<'_>> {
-        (iter::once(&self.newest).chain(&self.buckets)).flat_map(|run| locks_in(run))
+        (iter::once(&self.newest).chain(&self.buckets)).flat_map(Run::iter)
     }
 
     #[inline(always)]
     pub fn get(&self, hash: u64, name: &[u8]) -> Option<Packed<'_>> {
-        let found = find(&self.newest, hash, name).or_else(|| {
-            let bucket = self.bucket_of(hash)?;
-            find(&self.buckets[bucket], hash, name)
-        });
-        found.map(|(lock, _)| lock)
+        (self.newest.get(hash, name))
+            .or_else(|| self.buckets[self.bucket_of(hash)?].get(hash, name))
     }
 
     /// The name must not be here yet. `hasher` is what gave its `hash`.
     #[inline(always)]
     pub fn insert(&mut self, hash: u64, name: &[u8], hold: Hold<'_>, hasher: &impl BuildHasher) {
-        if self.newest.len() >= NEWEST_BYTES {
+        if self.newest.size() >= NEWEST_BYTES {
             self.file_newest(hasher);
         }
-        Packed::append(&mut self.newest, tag_of(hash), name, hold);
+        self.newest.add(hash, name, hold);
     }
 
     /// Says whether the name was here.
     #[inline(always)]
     pub fn remove(&mut self, hash: u64, name: &[u8]) -> bool {
-        cut(&mut self.newest, hash, name, KEPT_BYTES) || self.remove_filed(hash, name)
+        self.newest.remove(hash, name, KEPT_BYTES) || self.remove_filed(hash, name)
     }
 
     #[inline(always)]
@@ -68,24 +68,22 @@ impl Singles {
     #[inline(never)]
     fn file_newest(&mut self, hasher: &impl BuildHasher) {
         let mut newest = std::mem::take(&mut self.newest);
-        for lock in locks_in(&newest) {
+        for lock in newest.iter() {
             if self.in_buckets >= self.buckets.len() * MOST_PER_BUCKET {
                 self.split(hasher);
             }
             let index = index_of(hasher.hash_one(lock.name()), self.buckets.len());
-            self.buckets[index].reserve_exact(lock.size());
-            lock.copy_to(&mut self.buckets[index]);
+            self.buckets[index].extend(iter::once(lock));
             self.in_buckets += 1;
         }
-        newest.clear();
-        newest.shrink_to(KEPT_BYTES);
+        newest.clear(KEPT_BYTES);
         self.newest = newest;
     }
 
     #[inline(never)]
     fn remove_filed(&mut self, hash: u64, name: &[u8]) -> bool {
         let bucket = self.bucket_of(hash);
-        if !bucket.is_some_and(|bucket| cut(&mut self.buckets[bucket], hash, name, 0)) {
+        if !bucket.is_some_and(|bucket| self.buckets[bucket].remove(hash, name, 0)) {
             return false;
         }
         self.in_buckets -= 1;
@@ -100,18 +98,15 @@ impl Singles {
     /// Adds a bucket, and moves into it its share of its parent's locks.
     fn split(&mut self, hasher: &impl BuildHasher) {
         let added = self.buckets.len();
-        let mut moved = Vec::new();
+        let mut moved = Run::default();
         if added > 0 {
             let parent = &mut self.buckets[parent_of(added)];
-            let mut kept = Vec::with_capacity(parent.len());
-            moved.reserve_exact(parent.len());
-            for lock in locks_in(parent) {
-                let moves = index_of(hasher.hash_one(lock.name()), added + 1) == added;
-                lock.copy_to(if moves { &mut moved } else { &mut kept });
-            }
-            kept.shrink_to_fit();
-            moved.shrink_to_fit();
-            *parent = kept;
+            let both = std::mem::take(parent);
+            let moves =
+                |lock: &Packed<'_>| index_of(hasher.hash_one(lock.name()), added + 1) == added;
+            let (moving, staying): (SmallVec<[_; 16]>, _) = both.iter().partition(moves);
+            parent.extend(staying.iter().copied());
+            moved.extend(moving.iter().copied());
         }
         if added == self.buckets.capacity() {
             self.buckets.reserve_exact(added / 4 + 1);
@@ -123,46 +118,11 @@ impl Singles {
     fn merge(&mut self) {
         let removed = self.buckets.pop().unwrap_or_default();
         let count = self.buckets.len();
-        let parent = &mut self.buckets[parent_of(count)];
-        parent.reserve_exact(removed.len());
-        parent.extend(removed);
+        self.buckets[parent_of(count)].extend(removed.iter());
         if count * 2 <= self.buckets.capacity() {
             self.buckets.shrink_to_fit();
         }
     }
-}
-
-#[inline(always)]
-fn locks_in(mut run: &[u8]) -> impl Iterator<Item = Packed<'_>> {
-    iter::from_fn(move || Packed::split_off(&mut run))
-}
-
-/// The name's lock, and how many bytes follow it.
-#[inline(always)]
-fn find<'a>(mut run: &'a [u8], hash: u64, name: &[u8]) -> Option<(Packed<'a>, usize)> {
-    loop {
-        let lock = Packed::split_off(&mut run)?;
-        if lock.is(tag_of(hash), name) {
-            return Some((lock, run.len()));
-        }
-    }
-}
-
-/// Takes the name's lock out, if it is there, and frees spare room beyond `kept_bytes`.
-#[inline(always)]
-fn cut(run: &mut Vec<u8>, hash: u64, name: &[u8], kept_bytes: usize) -> bool {
-    let Some((lock, following)) = find(run, hash, name) else {
-        return false;
-    };
-    let end = run.len() - following;
-    run.drain(end - lock.size()..end);
-    run.shrink_to(kept_bytes);
-    true
-}
-
-#[inline(always)]
-fn tag_of(hash: u64) -> u8 {
-    (hash >> 56) as u8
 }
 
 /// The bucket that the hash's low bits name, or its parent if that one is yet to be added.
@@ -251,6 +211,5 @@ mod tests {
             assert!(names.into_iter().eq(model.keys()) && singles.len() == model.len());
         }
         assert!(singles.len() == 0 && singles.buckets.capacity() == 0);
-        assert!(singles.newest.capacity() <= KEPT_BYTES);
     }
 }

@@ -75,8 +75,13 @@ impl<'a, W: Copy + Into<&'a [u8]>> Words<'a, W> {
         let words = self.counted()?;
         let mut names = SmallVec::<[_; 4]>::with_capacity(words.len());
         for &word in words {
-            let name = check_name(word.into())?;
-            names.push((leading_bytes(name), name, word));
+            names.push((0, check_name(word.into())?, word));
+        }
+        let shared = (names.iter()).fold(names[0].1, |shared, (_, name, _)| {
+            shared_start(shared, name)
+        });
+        for (leading, name, _) in &mut names {
+            *leading = leading_bytes(&name[shared.len()..]);
         }
         names.sort_unstable_by_key(|&(leading, name, _)| (leading, name));
         names.dedup_by_key(|&mut (leading, name, _)| (leading, name));
@@ -161,12 +166,19 @@ fn check_name(name: &[u8]) -> Result<&[u8], Error> {
     }
 }
 
-/// Orders names as their first 16 bytes do, which spares a sort most of its byte comparisons.
-fn leading_bytes(name: &[u8]) -> u128 {
-    let mut leading = [0; 16];
-    let len = name.len().min(leading.len());
-    leading[..len].copy_from_slice(&name[..len]);
-    u128::from_be_bytes(leading)
+fn shared_start<'a>(first: &'a [u8], second: &[u8]) -> &'a [u8] {
+    match second.starts_with(first) {
+        true => first,
+        false => &first[..first.iter().zip(second).take_while(|(a, b)| a == b).count()],
+    }
+}
+
+/// Orders texts as their first 8 bytes do, which spares a sort most of its byte comparisons.
+fn leading_bytes(text: &[u8]) -> u64 {
+    let places = text.iter().zip((0..8).rev());
+    places.fold(0, |leading, (&byte, place)| {
+        leading | u64::from(byte) << (8 * place)
+    })
 }
 
 #[inline(always)]
