@@ -10,6 +10,7 @@ mod rig;
 mod sections;
 mod stall;
 mod swarm;
+mod threads;
 mod wire;
 
 use std::time::Instant;

@@ -26,11 +26,36 @@ pub struct Load {
 #[derive(Clone, Copy)]
 pub struct Outcome {
     pub grants_per_second: f64,
+    /// The server's, where it is measured.
     pub cpu_per_grant: f64,
     /// Seconds from first asking to the grant. Waits that outlast the round count in full.
     pub p99_wait: f64,
     /// Jain's index of the clients' grants: 1 if all got as many, 1/n if one got them all.
     pub fairness: f64,
+}
+
+impl Outcome {
+    /// `grants` are who got each, and after how long a wait. The first `in_time` came in `elapsed`.
+    pub fn new(
+        clients: usize,
+        grants: &[(usize, Duration)],
+        in_time: usize,
+        elapsed: Duration,
+    ) -> Result<Self> {
+        ensure!(in_time > 0, "a round passed with no grant");
+        let mut shares = vec![0.0; clients];
+        for &(index, _) in &grants[..in_time] {
+            shares[index] += 1.0;
+        }
+        let count = in_time as f64;
+        let squares: f64 = shares.iter().map(|share| share * share).sum();
+        Ok(Self {
+            grants_per_second: count / elapsed.as_secs_f64(),
+            cpu_per_grant: f64::NAN,
+            p99_wait: percentile(grants.iter().map(|grant| grant.1.as_secs_f64()), 99),
+            fairness: count * count / (clients as f64 * squares),
+        })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -139,22 +164,14 @@ impl Swarm {
         self.grants.clear();
         self.run_for(self.load.round)?;
         let (elapsed, cpu) = (start.elapsed(), cpu_time(&mut admin)? - before);
-        let count = self.grants.len() as f64;
-        ensure!(count > 0.0, "a round passed with no grant");
-        let mut shares = vec![0.0; self.members.len()];
-        for &(index, _) in &self.grants {
-            shares[index] += 1.0;
-        }
-        let squares: f64 = shares.iter().map(|share| share * share).sum();
+        let in_time = self.grants.len();
 
         self.stopping = true;
         self.run_for(PATIENCE)?;
         ensure!(self.busy == 0, "{} clients were never served", self.busy);
         Ok(Outcome {
-            grants_per_second: count / elapsed.as_secs_f64(),
-            cpu_per_grant: cpu.as_secs_f64() / count,
-            p99_wait: percentile(self.grants.iter().map(|grant| grant.1.as_secs_f64()), 99),
-            fairness: count * count / (shares.len() as f64 * squares),
+            cpu_per_grant: cpu.as_secs_f64() / in_time as f64,
+            ..Outcome::new(self.members.len(), &self.grants, in_time, elapsed)?
         })
     }
 

@@ -3,69 +3,102 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use fencepost_tests::Server;
 
 use crate::figure::{Figure, Unit};
-use crate::recipes;
+use crate::recipes::{self, Recipe};
 use crate::rig::{Rig, median, percentile, take_turns};
 use crate::swarm::{Load, Outcome, Swarm};
+use crate::threads::Threads;
 
-pub fn run(rig: Rig) -> Result<Vec<Figure>> {
-    let mut figures = compare(rig, 64, 7, Duration::from_millis(80))?;
-    figures.extend(compare(rig, 512, 3, Duration::from_millis(250))?);
-    Ok(figures)
-}
+/// How many clients, for how many rounds of how many milliseconds.
+const SIZES: [(usize, usize, u64); 2] = [(64, 7, 80), (512, 3, 250)];
 
-fn compare(rig: Rig, clients: usize, rounds: usize, round: Duration) -> Result<Vec<Figure>> {
-    let load = Load {
+fn load(clients: usize, round_ms: u64) -> Load {
+    Load {
         clients,
         contended: true,
         hold: Duration::from_micros(20),
-        round,
-    };
-    let mut contenders = [
-        Swarm::new(rig.fencepost("")?, load, |_| {
-            recipes::fencepost("WAIT 30000")
-        })?,
-        Swarm::new(rig.plain(""), load, recipes::lua_blpop)?,
-        Swarm::new(rig.plain(""), load, recipes::lua_blpop_pipelined)?,
-    ];
-    let [ours, blpop, pipelined] = take_turns(&mut contenders, rounds, Swarm::round)?;
-    // Its waits are many times the other recipes' rounds, so it gets one long round.
-    let long = Load {
-        round: Duration::from_millis(500),
-        ..load
-    };
-    let polling = vec![Swarm::new(rig.plain(""), long, recipes::lua_polling)?.round()?];
+        round: Duration::from_millis(round_ms),
+    }
+}
 
+/// The outcomes of Fencepost, of Lua with `BLPOP`, and of that pipelined.
+fn race<C>(
+    rig: Rig,
+    rounds: usize,
+    contender: impl Fn(Server, fn(&Server) -> Recipe) -> Result<C>,
+    round: impl FnMut(&mut C) -> Result<Outcome>,
+) -> Result<[Vec<Outcome>; 3]> {
+    let mut contenders = [
+        contender(rig.fencepost("")?, |_| recipes::fencepost("WAIT 30000"))?,
+        contender(rig.plain(""), recipes::lua_blpop)?,
+        contender(rig.plain(""), recipes::lua_blpop_pipelined)?,
+    ];
+    take_turns(&mut contenders, rounds, round)
+}
+
+pub fn run(rig: Rig) -> Result<Vec<Figure>> {
+    let mut figures = Vec::new();
+    for (clients, rounds, round_ms) in SIZES {
+        let swarm = |server, recipe| Swarm::new(server, load(clients, round_ms), recipe);
+        let outcomes = race(rig, rounds, swarm, Swarm::round)?;
+        // Its waits are many times the other recipes' rounds, so it gets one long round.
+        let polling =
+            Swarm::new(rig.plain(""), load(clients, 500), recipes::lua_polling)?.round()?;
+        figures.extend(compare(
+            &format!("{clients} clients"),
+            outcomes,
+            Some(polling),
+        ));
+    }
+    Ok(figures)
+}
+
+pub fn threads(rig: Rig) -> Result<Vec<Figure>> {
+    let mut figures = Vec::new();
+    for (clients, rounds, round_ms) in SIZES {
+        let threads = |server, recipe| Threads::new(server, load(clients, round_ms), recipe);
+        let outcomes = race(rig, rounds + 2, threads, Threads::round)?;
+        figures.extend(compare(&format!("{clients} threads"), outcomes, None));
+    }
+    Ok(figures)
+}
+
+fn compare(
+    who: &str,
+    [ours, blpop, pipelined]: [Vec<Outcome>; 3],
+    polling: Option<Outcome>,
+) -> Vec<Figure> {
     let mut figures = Vec::new();
     type Read = fn(&Outcome) -> f64;
     let measures: [(&str, Unit, Read); 2] = [
         ("grants", Unit::PerSecond, |each| each.grants_per_second),
         ("p99 wait", Unit::Seconds, |each| each.p99_wait),
     ];
-    let peers = [
-        ("Lua + BLPOP", &blpop),
-        ("Lua + pipelined BLPOP", &pipelined),
-        ("Lua polling", &polling),
-    ];
+    let mut peers = vec![("Lua + BLPOP", blpop), ("Lua + pipelined BLPOP", pipelined)];
+    peers.extend(polling.map(|polling| ("Lua polling", vec![polling])));
     for (measure, unit, read) in measures {
-        let what = format!("{clients} clients: {measure}");
-        let [blpop, pipelined, polling] = peers.map(|(peer, outcomes)| {
-            Figure::new(&what, unit, median(ours.iter().map(read)))
-                .against(peer, median(outcomes.iter().map(read)))
-        });
-        figures.extend([
-            blpop.target(2.0).bar(format!("{what}, against BLPOP")),
-            pipelined.bar(format!("{what}, against pipelined BLPOP")),
-            polling,
-        ]);
+        let what = format!("{who}: {measure}");
+        figures.extend(peers.iter().enumerate().map(|(rank, (peer, outcomes))| {
+            let figure = Figure::new(&what, unit, median(ours.iter().map(read)))
+                .against(*peer, median(outcomes.iter().map(read)));
+            match rank {
+                0 => figure.target(2.0).bar(format!("{what}, against BLPOP")),
+                1 if unit == Unit::PerSecond => {
+                    figure.bar(format!("{what}, against pipelined BLPOP"))
+                }
+                _ => figure,
+            }
+        }));
     }
-    let what = format!("{clients} clients: Jain's fairness");
+    let what = format!("{who}: Jain's fairness");
     let fairness = |outcomes: &[Outcome]| median(outcomes.iter().map(|each| each.fairness));
     let ours = || Figure::new(&what, Unit::Index, fairness(&ours));
     figures.push(ours().target(0.99));
-    figures.extend(peers.map(|(peer, outcomes)| ours().against(peer, fairness(outcomes))));
-    Ok(figures)
+    figures
+        .extend((peers.iter()).map(|(peer, outcomes)| ours().against(*peer, fairness(outcomes))));
+    figures
 }
 
 /// One client lets a lease run out while another waits.

@@ -31,9 +31,10 @@ const fn section(
     Section { name, title, run }
 }
 
-pub const SECTIONS: [Section; 15] = [
+pub const SECTIONS: [Section; 16] = [
     section("cpu", "Server CPU per acquire and release", cpu::run),
     section("contention", "Many clients on one name", contention::run),
+    section("threads", "Many threads on one name", contention::threads),
     section("expiry", "The grant after a lease ends", contention::expiry),
     section("replica", "Confirmed grants", replica::run),
     section("kinds", "Sets, shared locks and semaphores", kinds::run),

@@ -14,6 +14,8 @@ use crate::swarm::{Load, Swarm};
 
 const MILLION: usize = 1_000_000;
 const STALL: f64 = 5e-3;
+/// Redis doubles its key tables at 8.4 million, and then moves a bucket at each lookup.
+const REHASHING_PAIRS: usize = 3 * MILLION;
 
 fn ensure_holds(server: &Server, count: usize) -> Result<()> {
     let held = server.ok("DBSIZE").int();
@@ -32,15 +34,30 @@ pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
     for (each, size) in contenders.iter_mut().zip(sizes) {
         stalls.push(each.fill(size)?);
     }
+    let [_, rehashing, peer_rehashing] = cpu_per_pair(&mut contenders, 11)?;
+    for each in &mut contenders[1..] {
+        let mut pairs = 0;
+        while pairs < REHASHING_PAIRS {
+            pairs += each.pairs()?;
+        }
+    }
     let [small, large, peer] = cpu_per_pair(&mut contenders, 21)?;
     for (each, size) in contenders.iter().zip(sizes) {
         ensure_holds(&each.server, size)?;
     }
     let cost = || Figure::time("CPU per pair beside ten million locks", large);
+    let early = || {
+        Figure::time(
+            "The same, while Redis is still rehashing its keys",
+            rehashing,
+        )
+    };
     let growth = || Figure::time("Slowest batch on the way there", stalls[1].reply);
     let mut figures = vec![
         cost().against("Beside a thousand", small).target(0.5),
         cost().against(recipes::set_nx_label(rig.flavor), peer),
+        early().against("Beside a thousand", small),
+        early().against(recipes::set_nx_label(rig.flavor), peer_rehashing),
         growth().target(STALL),
         growth().against("SET NX PX", stalls[2].reply),
     ];
