@@ -3,6 +3,7 @@
 Arguments are four loopback ports: Fencepost, Fencepost with `appendfsync always`, etcd, ZooKeeper.
 """
 
+import asyncio
 import json
 import statistics
 import sys
@@ -12,7 +13,9 @@ from typing import Any
 
 import etcd3
 import fencepost
+import fencepost.asyncio
 import redis
+import redis.asyncio
 from kazoo.client import KazooClient
 
 HOST = "127.0.0.1"
@@ -38,12 +41,31 @@ def lock_object(lock: Any) -> Cycle:
     return cycle
 
 
-def bare_commands(client: Any) -> Cycle:
+def bare_commands(client: Any, verb: str, *names: object) -> Cycle:
     def cycle() -> None:
-        token, _, _ = client.execute_command("LOCK.ACQUIRE", "bare", "owner")
-        require(client.execute_command("LOCK.RELEASE", "bare", "owner", token))
+        token, _, _ = client.execute_command(f"{verb}ACQUIRE", *names, "owner")
+        require(client.execute_command(f"{verb}RELEASE", *names, "owner", token))
 
     return cycle
+
+
+def asyncio_cycles(port: int) -> dict[str, Cycle]:
+    """Each cycle is a task of its own, as a request in a server is."""
+    loop, client = asyncio.new_event_loop(), redis.asyncio.Redis(host=HOST, port=port)
+    lock = fencepost.asyncio.Lock(client, "async", TTL_S)
+
+    async def library() -> None:
+        require(await lock.acquire())
+        await lock.release()
+
+    async def bare() -> None:
+        token, _, _ = await client.execute_command("LOCK.ACQUIRE", "bare", "owner")
+        require(await client.execute_command("LOCK.RELEASE", "bare", "owner", token))
+
+    return {
+        "asyncio": lambda: loop.run_until_complete(library()),
+        "asyncio, bare": lambda: loop.run_until_complete(bare()),
+    }
 
 
 def etcd_lock(port: int) -> Cycle:
@@ -77,11 +99,15 @@ def seconds_each(cycle: Cycle, duration_s: float) -> float:
 def main() -> None:
     default_port, synced_port, etcd_port, zookeeper_port = map(int, sys.argv[1:])
     default, synced = redis.Redis(HOST, default_port), redis.Redis(HOST, synced_port)
+    names = [f"stock:{index}" for index in range(1024)]
     cycles = {
         "default": lock_object(default.lock("job", TTL_S, lock_class=fencepost.Lock)),
         "synced": lock_object(synced.lock("job", TTL_S, lock_class=fencepost.Lock)),
-        "bare redis-py commands": bare_commands(default),
+        "bare redis-py commands": bare_commands(default, "LOCK.", "bare"),
         "redis-py's own lock": lock_object(default.lock("own", TTL_S)),
+        "Set of 1,024 names": lock_object(fencepost.Lock(default, names, TTL_S)),
+        "Set of 1,024 names, bare": bare_commands(default, "LOCK.M", len(names), *names),
+        **asyncio_cycles(default_port),
         "etcd": etcd_lock(etcd_port),
         "ZooKeeper": zookeeper_lock(zookeeper_port),
     }

@@ -1,13 +1,14 @@
 //! The measurements, in the order in which they run.
 
-mod clients;
 mod cluster;
 mod commands;
 mod contention;
 mod cpu;
+mod interfaces;
 mod kinds;
 mod memory;
 mod policy;
+mod python;
 mod replica;
 mod scale;
 
@@ -31,7 +32,7 @@ const fn section(
     Section { name, title, run }
 }
 
-pub const SECTIONS: [Section; 16] = [
+pub const SECTIONS: [Section; 18] = [
     section("cpu", "Server CPU per acquire and release", cpu::run),
     section("contention", "Many clients on one name", contention::run),
     section("threads", "Many threads on one name", contention::threads),
@@ -47,9 +48,7 @@ pub const SECTIONS: [Section; 16] = [
     section("snapshot", "Loading a snapshot", scale::snapshot),
     section("cluster", "Three primaries", cluster::run),
     section("commands", "Every command", commands::run),
-    section(
-        "clients",
-        "One client, and etcd and ZooKeeper",
-        clients::run,
-    ),
+    section("python", "Python, and etcd and ZooKeeper", python::run),
+    section("rust", "The Rust client", interfaces::rust),
+    section("cli", "The command line", interfaces::command_line),
 ];

@@ -1,27 +1,18 @@
-//! Time for one client to take and free a lock, against services built on consensus.
+//! Time for one Python client to take and free a lock, against services built on consensus.
 
 use std::collections::HashMap;
 use std::fs;
 use std::net::{Ipv4Addr, TcpStream};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use fencepost_client::{Client, Request};
-use fencepost_tests::{Port, Server, eventually, repo_root, target_dir};
+use anyhow::{Result, ensure};
+use fencepost_tests::{Port, eventually, repo_root};
 use tempfile::TempDir;
 
 use crate::figure::Figure;
-use crate::pipeline::{Pipeline, Shape};
-use crate::rig::{Daemon, Rig, median, take_turns};
+use crate::rig::{Daemon, Rig};
 
 pub fn run(rig: Rig) -> Result<Vec<Figure>> {
-    let mut figures = python(rig)?;
-    figures.extend(rust(rig)?);
-    Ok(figures)
-}
-
-fn python(rig: Rig) -> Result<Vec<Figure>> {
     let setup = Command::new(repo_root().join("scripts/setup.sh"))
         .arg("bench-peers")
         .status()?;
@@ -83,6 +74,10 @@ fn python(rig: Rig) -> Result<Vec<Figure>> {
         ["bare redis-py commands", "redis-py's own lock"]
             .map(|peer| Figure::time("Python", seconds["default"]).against(peer, seconds[peer])),
     );
+    for what in ["asyncio", "Set of 1,024 names"] {
+        let bare = seconds[&format!("{what}, bare")];
+        figures.push(Figure::time(what, seconds[what]).against("bare redis-py commands", bare));
+    }
     Ok(figures)
 }
 
@@ -127,41 +122,4 @@ fn start_zookeeper(dir: &TempDir, port: &Port) -> Result<Daemon> {
             ])
             .current_dir(dir),
     )
-}
-
-fn rust(rig: Rig) -> Result<Vec<Figure>> {
-    let mut raw = Pipeline::fencepost(rig.fencepost("")?)?;
-    raw.shape(Shape::LONE)?;
-    let server = rig.fencepost("")?;
-    let client = Client::connect(&server.url())?;
-    let mut cycles: [&mut dyn FnMut() -> Result<()>; 3] = [
-        &mut || raw.pairs().map(drop),
-        &mut || {
-            let guard = client.owner("bench").acquire(&Request::new("job"))?;
-            Ok(guard.context("a free lock was refused")?.release()?)
-        },
-        &mut || run_true(&server),
-    ];
-    let times = take_turns(&mut cycles, 11, |cycle| {
-        let (start, mut count) = (Instant::now(), 0.0);
-        while start.elapsed() < Duration::from_millis(30) {
-            cycle()?;
-            count += 1.0;
-        }
-        Ok(start.elapsed().as_secs_f64() / count)
-    })?;
-    let [raw, library, program] = times.map(median);
-    Ok(vec![
-        Figure::time("Rust", library).against("raw RESP", raw),
-        Figure::time("`fencepost run job -- true`", program),
-    ])
-}
-
-fn run_true(server: &Server) -> Result<()> {
-    let status = Command::new(target_dir().join("release/fencepost"))
-        .args(["--url", &server.url(), "run", "job", "--", "true"])
-        .stdin(Stdio::null())
-        .status()?;
-    ensure!(status.success(), "`fencepost run` ended with {status}");
-    Ok(())
 }
