@@ -1,44 +1,68 @@
-//! What each owner holds. It is kept only while a policy has an `on_nest` hook.
+//! What each owner holds, of the locks taken while a policy had an `on_nest` hook.
+//!
+//! There may be millions, so this is a tree, which never stops to rehash. It is ordered by hashes
+//! and keeps no owners: the caller checks each name against the lock table.
 
-use hashbrown::{HashMap, HashSet};
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
 
-use crate::{Db, Key, KeyBuf, Owner};
+use hashbrown::DefaultHashBuilder;
+
+use crate::{Db, Key, Owner};
+
+/// Names, by the hash of their owner and then their own.
+type Index = BTreeMap<(u64, u64), Box<[u8]>>;
 
 #[derive(Default)]
-pub struct Holdings(HashMap<Box<[u8]>, HashSet<KeyBuf>>);
+pub struct Holdings {
+    by_db: BTreeMap<Db, Index>,
+    hasher: DefaultHashBuilder,
+}
 
 impl Holdings {
+    fn position(&self, owner: Owner<'_>, key: Key<'_>) -> (u64, u64) {
+        (
+            self.hasher.hash_one(owner.0),
+            self.hasher.hash_one(key.name),
+        )
+    }
+
     pub fn add(&mut self, owner: Owner<'_>, key: Key<'_>) {
-        self.0.entry_ref(owner.0).or_default().insert(key.into());
+        let position = self.position(owner, key);
+        (self.by_db.entry(key.db).or_default()).insert(position, key.name.into());
     }
 
     #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.by_db.is_empty()
+    }
+
     pub fn remove(&mut self, owner: Owner<'_>, key: Key<'_>) {
-        if let Some(held) = self.0.get_mut(owner.0) {
-            held.remove(&key);
-            if held.is_empty() {
-                self.0.remove(owner.0);
+        let position = self.position(owner, key);
+        if let Some(index) = self.by_db.get_mut(&key.db) {
+            index.remove(&position);
+            if index.is_empty() {
+                self.by_db.remove(&key.db);
             }
         }
     }
 
-    pub fn of(&self, owner: Owner<'_>) -> Option<&HashSet<KeyBuf>> {
-        self.0.get(owner.0)
+    pub fn of(&self, owner: Owner<'_>) -> impl Iterator<Item = Key<'_>> + use<'_> {
+        let hash = self.hasher.hash_one(owner.0);
+        self.by_db.iter().flat_map(move |(&db, index)| {
+            let held = index.range((hash, 0)..=(hash, u64::MAX));
+            held.map(move |(_, name)| Key { db, name })
+        })
     }
 
-    /// Follows a flush or a swap: `moved` says where a database's locks now are, if anywhere.
-    pub fn relocate(&mut self, moved: impl Fn(Db) -> Option<Db>) {
-        self.0.retain(|_, held| {
-            *held = (held.drain())
-                .filter_map(|key| moved(key.db).map(|db| KeyBuf { db, ..key }))
-                .collect();
-            !held.is_empty()
-        });
+    /// Takes out one database's names, or all, for the caller to drop where it stalls nobody.
+    pub fn flush(&mut self, db: Option<Db>) -> Vec<(Db, Index)> {
+        let is_flushed = |held: &Db, _: &mut Index| db.is_none_or(|db| db == *held);
+        self.by_db.extract_if(.., is_flushed).collect()
     }
 
-    pub fn shrink(&mut self) {
-        if self.0.len() * 8 < self.0.capacity() {
-            self.0.shrink_to_fit();
-        }
+    pub fn swap(&mut self, first: Db, second: Db) {
+        let swapped = |(db, index): (Db, Index)| (db.swapped(first, second), index);
+        self.by_db = (std::mem::take(&mut self.by_db).into_iter().map(swapped)).collect();
     }
 }

@@ -4,7 +4,7 @@
 //! the head of them all. Places are totally ordered, so the first of any group of waiters is
 //! behind none of the others: waiting sets cannot deadlock, and nobody is overtaken.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use hashbrown::HashMap;
 use smallvec::SmallVec;
@@ -174,12 +174,14 @@ impl Queue {
     }
 }
 
+/// Trees and boxes, since a large hash table stalls the server when it doubles. Only `queues` is
+/// read by commands that do not wait, and so must be a hash table.
 #[derive(Default)]
 pub struct Waiting {
-    waiters: HashMap<WaiterId, Waiter>,
-    queues: HashMap<KeyBuf, Queue>,
+    waiters: BTreeMap<WaiterId, Box<Waiter>>,
+    queues: HashMap<KeyBuf, Box<Queue>>,
     /// Only waiters that are in line.
-    by_owner: HashMap<Bytes, SmallVec<[WaiterId; 1]>>,
+    by_owner: BTreeMap<Bytes, SmallVec<[WaiterId; 1]>>,
     lapses: BTreeSet<(Instant, WaiterId)>,
     wakes: BTreeSet<(Instant, KeyBuf)>,
     arrivals: u64,
@@ -196,12 +198,12 @@ impl Waiting {
     }
 
     pub fn get(&self, id: WaiterId) -> Option<&Waiter> {
-        self.waiters.get(&id)
+        self.waiters.get(&id).map(Box::as_ref)
     }
 
     /// State and lapse change only through [`set_state`](Self::set_state).
     pub fn get_mut(&mut self, id: WaiterId) -> Option<&mut Waiter> {
-        self.waiters.get_mut(&id)
+        self.waiters.get_mut(&id).map(Box::as_mut)
     }
 
     pub fn ids(&self) -> impl Iterator<Item = WaiterId> {
@@ -213,11 +215,11 @@ impl Waiting {
         if self.is_empty() {
             return None;
         }
-        self.queues.get(&key)
+        self.queues.get(&key).map(Box::as_ref)
     }
 
     pub fn queues(&self) -> impl ExactSizeIterator<Item = (&KeyBuf, &Queue)> {
-        self.queues.iter()
+        self.queues.iter().map(|(key, queue)| (key, &**queue))
     }
 
     #[inline]
@@ -245,20 +247,22 @@ impl Waiting {
                 db: waiter.db,
                 name: name.clone(),
             };
-            let queue = self.queues.entry(key).or_insert_with(|| Queue {
-                line: BTreeSet::new(),
-                line_by_kind: BTreeSet::new(),
-                members: HashMap::new(),
-                reserved: Occupants::default(),
-                wakes: Instant::NEVER,
+            let queue = self.queues.entry(key).or_insert_with(|| {
+                Box::new(Queue {
+                    line: BTreeSet::new(),
+                    line_by_kind: BTreeSet::new(),
+                    members: HashMap::new(),
+                    reserved: Occupants::default(),
+                    wakes: Instant::NEVER,
+                })
             });
             queue.members.insert(waiter.owner.clone(), id);
         }
         self.enter_state(&waiter);
-        self.waiters.insert(id, waiter);
+        self.waiters.insert(id, waiter.into());
     }
 
-    pub fn remove(&mut self, id: WaiterId) -> Option<Waiter> {
+    pub fn remove(&mut self, id: WaiterId) -> Option<Box<Waiter>> {
         let waiter = self.waiters.remove(&id)?;
         self.leave_state(&waiter);
         for key in waiter.keys() {
@@ -310,7 +314,7 @@ impl Waiting {
                     queue.line.remove(&waiter.place);
                     queue.line_by_kind.remove(&(waiter.kind(), waiter.place));
                 });
-                if let Some(ids) = self.by_owner.get_mut(&waiter.owner) {
+                if let Some(ids) = self.by_owner.get_mut(&*waiter.owner) {
                     ids.retain(|id| *id != waiter.place.id);
                     if ids.is_empty() {
                         self.by_owner.remove(&waiter.owner);
@@ -371,10 +375,6 @@ impl Waiting {
 
     /// Gives back the memory of a burst.
     pub fn shrink(&mut self) {
-        if self.waiters.len() * 8 + 64 < self.waiters.capacity() {
-            self.waiters.shrink_to_fit();
-            self.by_owner.shrink_to_fit();
-        }
         if self.queues.len() * 8 + 64 < self.queues.capacity() {
             self.queues.shrink_to_fit();
         }

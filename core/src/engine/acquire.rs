@@ -377,13 +377,13 @@ impl<P: Policy> Engine<P> {
 
     /// The policy's budget for the request bounds this.
     fn check_nesting(&mut self, facts: &Facts<'_>) -> Result<(), Objection> {
-        for held in self.holdings.of(facts.owner).into_iter().flatten() {
-            let spot = self.table.spot(held.as_key());
+        for held in self.holdings.of(facts.owner) {
+            let spot = self.table.spot(held);
             if self
                 .trusted_lease_of(facts.now, &spot, facts.owner)
                 .is_some()
             {
-                self.policy.on_nest(facts, &held.name)?;
+                self.policy.on_nest(facts, held.name)?;
             }
         }
         Ok(())

@@ -128,7 +128,9 @@ impl<P: Policy> Engine<P> {
     /// Says whether that was the name's last hold.
     #[inline(always)]
     fn remove_hold(&mut self, spot: &Spot<'_>, hold: Hold<'_>) -> bool {
-        self.holdings.remove(hold.owner, spot.key);
+        if !self.holdings.is_empty() {
+            self.holdings.remove(hold.owner, spot.key);
+        }
         self.table.remove(spot, &hold.lease)
     }
 

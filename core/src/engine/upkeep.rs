@@ -1,7 +1,6 @@
 //! Keeping the table in step with the world: records from elsewhere, lost keys, sweeps.
 
 use super::{Engine, HoldBuf};
-use crate::holdings::Holdings;
 use crate::policy::{Ending, Policy};
 use crate::record::Step;
 use crate::table::Spot;
@@ -75,16 +74,13 @@ impl<P: Policy> Engine<P> {
 
     /// Drops one database's locks, or all. Dropping the result frees their memory.
     pub fn flush(&mut self, now: Instant, db: Option<Db>) -> impl Send + use<P> {
-        self.holdings
-            .relocate(|held| db.filter(|db| *db != held).map(|_| held));
         self.waiting.wake_all(now);
-        self.table.flush(db)
+        (self.table.flush(db), self.holdings.flush(db))
     }
 
     /// Locks move with their data. Waiters stay with the number that they asked for.
     pub fn swap(&mut self, now: Instant, first: Db, second: Db) {
-        self.holdings
-            .relocate(|held| Some(held.swapped(first, second)));
+        self.holdings.swap(first, second);
         self.waiting.wake_all(now);
         self.table.swap(first, second);
     }
@@ -108,9 +104,5 @@ impl<P: Policy> Engine<P> {
         self.insight.longest_waits.forget_old(now);
         self.insight.longest_holds.forget_old(now);
         self.waiting.shrink();
-        match self.policy.watches_nesting() {
-            true => self.holdings.shrink(),
-            false => self.holdings = Holdings::default(),
-        }
     }
 }
