@@ -146,7 +146,9 @@ impl List {
 
             let connection = node.connection()?;
             let ask = |name| cmd("LOCK.INFO").arg(name).get_packed_command();
-            connection.send_packed_command(&names.iter().flat_map(ask).collect::<Vec<_>>())?;
+            if !names.is_empty() {
+                connection.send_packed_command(&names.iter().flat_map(ask).collect::<Vec<_>>())?;
+            }
             for name in &names {
                 let info = match connection.recv_response()?.extract_error() {
                     // Since the scan the name has moved on, or become another kind of key.

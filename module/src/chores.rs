@@ -33,6 +33,11 @@ impl Chores {
         self.due = Some(Instant(0));
     }
 
+    /// They then run at every turn of the event loop, and cron need not add a slice of its own.
+    pub fn is_behind(&self) -> bool {
+        self.due == Some(Instant(0))
+    }
+
     pub fn do_by(&mut self, at: Instant) {
         self.due = Some(self.due.map_or(at, |due| due.min(at)));
     }
@@ -244,16 +249,13 @@ impl Node {
     }
 
     fn restore_evicted(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
-        let batch: Vec<_> = self.site.keys.evicted.iter().take(64).cloned().collect();
+        let batch: Vec<_> = self.site.keys.evicted.keys().take(64).cloned().collect();
         for key in &batch {
             round.ctx.select(key.db);
             _ = self.reconcile_name(round.ctx, now, key.as_key(), Missing::Deleted);
             self.rewrite(round.ctx, key.as_key());
         }
-        self.site
-            .keys
-            .evicted
-            .shrink_to(self.site.keys.evicted.len() * 4);
+
         !self.site.keys.evicted.is_empty() && self.has_room_for_keys(round.ctx)
     }
 

@@ -92,7 +92,9 @@ impl Node {
         self.site.callers.confirmations.replicas.wants_poll = true;
         self.check_slots_soon(ctx);
         self.chores.stop_timer(ctx);
-        self.do_chores(ctx);
+        if !self.chores.is_behind() {
+            self.do_chores(ctx);
+        }
     }
 
     fn promoted(&mut self, ctx: Ctx<'_>) {
@@ -123,6 +125,6 @@ impl Node {
         self.site
             .keys
             .evicted
-            .retain(|key| db.is_some_and(|db| db != key.db));
+            .retain(|key, _| db.is_some_and(|db| db != key.db));
     }
 }

@@ -10,11 +10,10 @@
 //! | none/other | held         | It was deleted, overwritten or moved: the lock ends |
 //! | marker     | none         | It was renamed: the key holds nothing and is swept  |
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use fencepost_core::record::{self, Step};
 use fencepost_core::{Clocks, Db, Instant, Key, KeyBuf, Refusal, Spot};
-use hashbrown::HashSet;
 
 use crate::ffi::{self, Content, Ctx, OpenKey, OwnedStr, Scan, Str, Target};
 use crate::gate::may_replicate;
@@ -28,16 +27,21 @@ pub struct Parcel {
     pub read_at: Clocks,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Evicted {
+    Keyless,
+    /// Its key was put straight back here, so that `MIGRATE` can remove it.
+    MarkedAgain,
+}
+
 #[derive(Default)]
 pub struct Keys {
     /// Names whose keys another command has changed.
     pub suspects: VecDeque<KeyBuf>,
     /// Names for which a parcel has been read.
     pub delivered: Vec<KeyBuf>,
-    /// Locks that outlive their keys, here or on a replica.
-    pub evicted: HashSet<KeyBuf>,
-    /// Those of them whose key was put straight back here, so that `MIGRATE` can remove it.
-    marked_again: HashSet<KeyBuf>,
+    /// Locks that outlive their keys, here or on a replica. A tree never stops to rehash.
+    pub evicted: BTreeMap<KeyBuf, Evicted>,
     pub evictions: u64,
     /// In case the removal that is under way turns out to be an eviction.
     unlinked_parcel: Option<(KeyBuf, Parcel)>,
@@ -49,14 +53,17 @@ impl Keys {
     #[inline]
     pub fn is_in_step(&mut self, key: Key<'_>) {
         if !self.evicted.is_empty() {
-            self.evicted.remove(&key);
-            self.marked_again.remove(&key);
+            self.evicted.remove(&key.into());
         }
     }
 
     /// Whether eviction is why the lock has no key here.
     pub fn is_keyless(&self, key: Key<'_>) -> bool {
-        self.evicted.contains(&key) && !self.marked_again.contains(&key)
+        self.eviction_of(key) == Some(Evicted::Keyless)
+    }
+
+    fn eviction_of(&self, key: Key<'_>) -> Option<Evicted> {
+        self.evicted.get(&key.into()).copied()
     }
 
     pub fn swap(&mut self, first: Db, second: Db) {
@@ -66,7 +73,8 @@ impl Keys {
         };
         self.suspects = self.suspects.drain(..).map(swapped).collect();
         self.delivered = self.delivered.drain(..).map(swapped).collect();
-        self.evicted = self.evicted.drain().map(swapped).collect();
+        let evicted = std::mem::take(&mut self.evicted).into_iter();
+        self.evicted = evicted.map(|(key, how)| (swapped(key), how)).collect();
     }
 }
 
@@ -157,7 +165,7 @@ impl Node {
     }
 
     pub fn unlinked(&mut self, key: Key<'_>, parcel: Option<&Parcel>) {
-        if self.site.keys.marked_again.remove(&key) {
+        if self.site.keys.eviction_of(key) == Some(Evicted::MarkedAgain) {
             self.site.keys.is_in_step(key);
         }
         self.site.keys.unlinked_parcel = parcel.map(|parcel| (key.into(), parcel.clone()));
@@ -190,16 +198,18 @@ impl Node {
             return;
         }
         self.site.keys.evictions += 1;
-        self.site.keys.evicted.insert(key.into());
         if may_replicate(ctx) {
             // Redis follows this with a DEL, which replicas must not take for an operator's.
             self.replicate_copy(ctx, Target::Both, key, true);
         }
         // A slot can start to move at any moment, and would leave a lock with no key behind.
-        if ctx.flags().in_cluster() {
+        let how = if ctx.flags().in_cluster() {
             ctx.open(name).mark();
-            self.site.keys.marked_again.insert(key.into());
-        }
+            Evicted::MarkedAgain
+        } else {
+            Evicted::Keyless
+        };
+        self.site.keys.evicted.insert(key.into(), how);
     }
 
     pub fn replicate_copy(&mut self, ctx: Ctx<'_>, target: Target, key: Key<'_>, is_evicted: bool) {

@@ -10,7 +10,7 @@ use fencepost_host::Sources;
 
 use crate::chores::RETRY;
 use crate::ffi::{Ctx, Io, OwnedStr, Str, Target};
-use crate::keys::{Missing, Parcel};
+use crate::keys::{Evicted, Missing, Parcel};
 use crate::node::{self, Node};
 
 /// `LOCK.APPLY name record`: the outcome of a change to one lock.
@@ -125,7 +125,7 @@ impl Node {
     pub fn save_state(&mut self, io: &Io) {
         io.write(&self.node_record());
         io.write(&self.policy_sources().encode());
-        for key in &self.site.keys.evicted {
+        for key in self.site.keys.evicted.keys() {
             io.write(&[&key.db.0.to_le_bytes(), &*key.name].concat());
             io.write(&self.copy(key.as_key()));
         }
@@ -147,7 +147,7 @@ impl Node {
                 key.as_key(),
                 &record::read_copy(&record, read_at)?,
             );
-            self.site.keys.evicted.insert(key);
+            self.site.keys.evicted.insert(key, Evicted::Keyless);
         }
         Ok(())
     }
@@ -222,7 +222,7 @@ impl Node {
         }
         open.signal_modified();
         if steps.last() == Some(&Step::Evicted) && self.engine.has_lock(key) {
-            self.site.keys.evicted.insert(key.into());
+            self.site.keys.evicted.insert(key.into(), Evicted::Keyless);
         }
         if ctx.flags().is_primary() {
             self.note_arrival(key);
@@ -279,7 +279,7 @@ impl Node {
         {
             self.replicate_state(ctx, Target::Aof, "NODE", &self.node_record());
             self.replicate_state(ctx, Target::Aof, "POLICY", &self.policy_sources().encode());
-            for key in self.site.keys.evicted.clone() {
+            for key in self.site.keys.evicted.clone().into_keys() {
                 ctx.select(key.db);
                 self.replicate_copy(ctx, Target::Aof, key.as_key(), true);
             }

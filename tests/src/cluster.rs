@@ -127,12 +127,14 @@ impl Node {
         self.ok(["CLUSTER", "KEYSLOT", key]).int()
     }
 
-    /// Each node's id, primary and slots, unless this node thinks that the cluster is down.
+    /// Each node's id, primary, epoch and slots, unless this node thinks that the cluster is down.
     fn view(&self) -> Option<Vec<String>> {
         let nodes = self.ok("CLUSTER NODES").text();
         let describe = |line: &str| {
             let fields: Vec<_> = line.split(' ').collect();
-            format!("{} {} {:?}", fields[0], fields[3], &fields[8..])
+            // A node that has missed an epoch may claim a slot with the same one.
+            let epoch = fields.get(8).map(|_| fields[6]);
+            format!("{} {} {epoch:?} {:?}", fields[0], fields[3], &fields[8..])
         };
         let mut view: Vec<_> = nodes.lines().map(describe).collect();
         view.sort();
