@@ -26,7 +26,7 @@ pub fn to_json(reply: &Reply) -> Value {
 /// Bytes as text, with `\xNN` for those that are not UTF-8.
 pub fn decode(bytes: &[u8]) -> String {
     let chunk = |c: std::str::Utf8Chunk| format!("{}{}", c.valid(), c.invalid().escape_ascii());
-    str::from_utf8(bytes).map_or_else(|_| bytes.utf8_chunks().map(chunk).collect(), Into::into)
+    bytes.utf8_chunks().map(chunk).collect()
 }
 
 /// Spells out the characters that could move the cursor, or hide or reorder text.

@@ -117,7 +117,7 @@ pub struct List {
 impl List {
     pub fn execute(&self, client: &Client, json: bool) -> Result<ExitCode> {
         let (mut locks, failures) = gather(client, |node| self.scan(node))?;
-        locks.sort_by_cached_key(|lock| plain(&lock["name"]));
+        locks.sort_by(|a, b| a["name"].as_str().cmp(&b["name"].as_str()));
         let columns = [
             ("NAME", "name"),
             ("MODE", "mode"),
@@ -145,9 +145,8 @@ impl List {
             names.retain(|name| seen.insert(name.clone()));
 
             let connection = node.connection()?;
-            let ask = |name| cmd("LOCK.INFO").arg(name).get_packed_command();
-            if !names.is_empty() {
-                connection.send_packed_command(&names.iter().flat_map(ask).collect::<Vec<_>>())?;
+            for name in &names {
+                connection.send_packed_command(&cmd("LOCK.INFO").arg(name).get_packed_command())?;
             }
             for name in &names {
                 let info = match connection.recv_response()?.extract_error() {

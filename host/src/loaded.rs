@@ -235,6 +235,7 @@ impl Policy for Loaded {
         self.hooks.contains(Hook::End)
     }
 
+    #[inline]
     fn on_acquire(&mut self, facts: &Facts<'_>) -> Result<Offer, Objection> {
         if !self.hooks.contains(Hook::Acquire) {
             return NoPolicy.on_acquire(facts);

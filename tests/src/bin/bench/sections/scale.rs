@@ -125,9 +125,18 @@ pub fn sweep(rig: Rig) -> Result<Vec<Figure>> {
             Ok(left > 0)
         })
     })?;
+    let (took, start) = (deadline.elapsed(), Instant::now());
+    let idle = apart(pid, || {
+        Stall::during(pid, || {
+            pipeline.admin.ok("DBSIZE");
+            Ok(start.elapsed() < took)
+        })
+    })?;
+    let slowest = || Figure::time("Slowest reply to the other client", stall.reply);
     Ok(vec![
-        Figure::time("Slowest reply to the other client", stall.reply).target(STALL),
-        Figure::time("Time until all are gone", deadline.elapsed().as_secs_f64()),
+        slowest().target(STALL),
+        slowest().against("For as long again, with nothing to do", idle.reply),
+        Figure::time("Time until all are gone", took.as_secs_f64()),
     ])
 }
 
