@@ -84,6 +84,8 @@ pub struct Crowd {
 }
 
 impl Crowd {
+    /// The first node of each index.
+    pub const BASE_BYTES: usize = 1100;
     /// The three indexes, measured with half-full nodes and a 36-byte owner.
     pub const BYTES_PER_HOLDER: usize = 280;
 

@@ -17,9 +17,16 @@ struct Entry {
     ending: Ending,
 }
 
-/// A ring with no index: every release writes it, and only a late or mistaken command reads it.
+const BLOCK: usize = 128;
+/// One more than it takes, as a block is forgotten whole when the ring comes round to it.
+const BLOCKS: usize = ENDINGS / BLOCK + 1;
+
+/// A ring that every release writes, and only a late or mistaken command reads. So it has no index,
+/// but tokens end in nearly their order, and a search can pass over most blocks.
 pub struct Endings {
     ring: Box<[Entry]>,
+    /// The least and greatest token in each block, of those written since the ring last came to it.
+    spans: Box<[(Token, Token)]>,
     next: usize,
     hasher: DefaultHashBuilder,
 }
@@ -34,7 +41,8 @@ impl Default for Endings {
             ending: Ending::Withdrawn,
         };
         Self {
-            ring: vec![blank; ENDINGS].into(),
+            ring: vec![blank; BLOCKS * BLOCK].into(),
+            spans: vec![(Token(0), Token(0)); BLOCKS].into(),
             next: 0,
             hasher: DefaultHashBuilder::default(),
         }
@@ -50,7 +58,12 @@ impl Endings {
             owner_hash: self.hash(owner),
             ending,
         };
-        self.next = (self.next + 1) % ENDINGS;
+        let span = &mut self.spans[self.next / BLOCK];
+        *span = match self.next % BLOCK {
+            0 => (token, token),
+            _ => (span.0.min(token), span.1.max(token)),
+        };
+        self.next = (self.next + 1) % (BLOCKS * BLOCK);
     }
 
     /// How this grant ended on each of `spots`. With no owner, anybody's grant counts.
@@ -63,8 +76,7 @@ impl Endings {
         let owner_hash = owner.map(|owner| self.hash(owner));
         let mut found = vec![None; spots.len()];
         let mut missing = spots.len();
-        let (newer, older) = self.ring.split_at(self.next);
-        for entry in newer.iter().rev().chain(older.iter().rev()) {
+        for entry in self.newest_first(token) {
             if entry.token != token || owner_hash.is_some_and(|hash| hash != entry.owner_hash) {
                 continue;
             }
@@ -79,6 +91,19 @@ impl Endings {
             }
         }
         found
+    }
+
+    /// The entries of the blocks that may have the token.
+    fn newest_first(&self, token: Token) -> impl Iterator<Item = &Entry> {
+        let current = self.next / BLOCK;
+        let blocks = (0..=current).rev().chain((current + 1..BLOCKS).rev());
+        let entries = move |block| match block == current {
+            true => &self.ring[block * BLOCK..self.next],
+            false => &self.ring[block * BLOCK..][..BLOCK],
+        };
+        blocks
+            .filter(move |&block| (self.spans[block].0..=self.spans[block].1).contains(&token))
+            .flat_map(move |block| entries(block).iter().rev())
     }
 
     #[inline]

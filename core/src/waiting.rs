@@ -112,6 +112,14 @@ pub struct Queue {
 }
 
 impl Queue {
+    fn wake_by(&mut self, key: &KeyBuf, at: Instant, wakes: &mut BTreeSet<(Instant, KeyBuf)>) {
+        if at < self.wakes {
+            wakes.remove(&(self.wakes, key.clone()));
+            wakes.insert((at, key.clone()));
+            self.wakes = at;
+        }
+    }
+
     pub fn head(&self) -> Option<Place> {
         self.line.first().copied()
     }
@@ -338,20 +346,14 @@ impl Waiting {
 
     /// Has the name looked at again by `at`, if anybody waits for it.
     pub fn wake_by(&mut self, key: Key<'_>, at: Instant) {
-        if let Some((key, queue)) = self.queues.get_key_value_mut(&key)
-            && at < queue.wakes
-        {
-            self.wakes.remove(&(queue.wakes, key.clone()));
-            self.wakes.insert((at, key.clone()));
-            queue.wakes = at;
+        if let Some((key, queue)) = self.queues.get_key_value_mut(&key) {
+            queue.wake_by(key, at, &mut self.wakes);
         }
     }
 
-    pub fn wake_all(&mut self, now: Instant) {
-        self.wakes.clear();
-        for (key, queue) in &mut self.queues {
-            queue.wakes = now;
-            self.wakes.insert((now, key.clone()));
+    pub fn wake_all(&mut self, now: Instant, is_affected: impl Fn(Db) -> bool) {
+        for (key, queue) in (self.queues.iter_mut()).filter(|(key, _)| is_affected(key.db)) {
+            queue.wake_by(key, now, &mut self.wakes);
         }
     }
 

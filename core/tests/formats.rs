@@ -7,7 +7,7 @@ use fencepost_core::record::{self, Damage, Step, Writer};
 use fencepost_core::recovery::{Evidence, Holdback};
 use fencepost_core::*;
 use rand::prelude::*;
-use support::{BOOT, Effects, START, clocks, engine, key};
+use support::{BOOT, Effects, START, acquire, clocks, engine, key};
 
 const HOLD: Hold<'_> = Hold {
     owner: Owner(b"me"),
@@ -36,21 +36,6 @@ const RECORD_1: &[u8] = b"\x01\x80\x80\xe2\xc4\xf2\xa2\x99\x03\x00\x01\x02me\x07
 const NODE_1: &[u8] =
     b"\x01\xc0\x84\x9f\xc5\xf2\xa2\x99\x03\x09\x01\x01\x00\x00\xe0\xd4\x03\x01\xef\x45\xe0\xd4\x03";
 const LEDGER_1_HASH: u64 = 8_357_901_399_181_445_556;
-
-fn acquire(engine: &mut Engine<NoPolicy>, now: Instant, name: &str, ttl_ms: u32) -> Option<Token> {
-    let request = Request {
-        owner: Owner(&now.0.to_le_bytes()),
-        ttl: Some(Millis(ttl_ms)),
-        patience: Patience::Try,
-        limit: Limit::EXCLUSIVE,
-        priority: 0,
-    };
-    let spots = [engine.spot(key(name.as_bytes()))];
-    match engine.acquire(now, &spots, &request, &mut Effects::at(now)) {
-        Ok(Acquired::Granted(grant)) => Some(grant.token),
-        _ => None,
-    }
-}
 
 /// The ledger of a server with a minute's lease on each of `held:0` and so on.
 fn ledger_with(leases: usize) -> Vec<u8> {

@@ -33,8 +33,6 @@ pub struct Cluster {
     next_gossip: Instant,
     /// The id of the primary that this node last followed.
     followed: Vec<u8>,
-    /// The holdback that this node's promotion made for locks that had just moved in.
-    lost_import: Option<u64>,
     /// Slots into which locks have arrived that a replica may lack.
     arrivals: BTreeMap<u16, Arrival>,
     /// Each other primary's last word on its unsettled slots.
@@ -129,8 +127,7 @@ impl Node {
         let reading = self.engine.token_reading(clocks.now);
         // A raised floor must run on here as it will on the others.
         self.engine.keep_pace(clocks.now, reading);
-        let restart = self.recovery_file.own_holdback.map(|(id, _)| id);
-        let holdbacks = (self.engine.recovery()).to_pass_on([restart, self.cluster.lost_import]);
+        let holdbacks = self.engine.recovery().to_pass_on();
         let node_record = Holdback::encode(clocks, reading, holdbacks);
         ctx.gossip(&encode(
             &self.unsettled_slots(ctx, clocks.now, &shard),
@@ -183,7 +180,7 @@ impl Node {
             return;
         }
         for mut holdback in holdbacks {
-            if !self.engine.recovery().knows(holdback.id)
+            if !self.engine.recovery().knows(&holdback)
                 && let Some(shard) = Shard::read(ctx)
             {
                 holdback.spare(&shard.owned);
@@ -221,20 +218,20 @@ impl Node {
             }
         }
         self.hold_back(Cause::HalfMove, &half_moved);
-        self.cluster.lost_import = self.hold_back(Cause::LostImport, &lost);
+        self.hold_back(Cause::LostImport, &lost);
         self.cluster.next_gossip = Instant(0);
     }
 
-    /// Gives the holdback's id, if one was needed.
-    fn hold_back(&mut self, cause: Cause, slots: &[Unsettled]) -> Option<u64> {
+    fn hold_back(&mut self, cause: Cause, slots: &[Unsettled]) {
         let longest_ms = slots.iter().map(|each| each.left_ms).max();
-        let left = Millis(longest_ms.filter(|_| settings::recovery())?);
-        let scope: Partitions = slots.iter().map(|each| each.slot as u16).collect();
-        let (id, now) = (unique_id(), self.now());
-        let holdback = Holdback::after_slot_move(id, cause, scope, now + left);
-        self.engine.learn_holdback(now, holdback);
-        self.log_recovery();
-        Some(id)
+        if let Some(longest_ms) = longest_ms.filter(|_| settings::recovery()) {
+            let scope: Partitions = slots.iter().map(|each| each.slot as u16).collect();
+            let now = self.now();
+            let holdback =
+                Holdback::after_slot_move(unique_id(), cause, scope, now + Millis(longest_ms));
+            self.engine.learn_holdback(now, holdback);
+            self.log_recovery();
+        }
     }
 }
 

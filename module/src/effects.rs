@@ -43,15 +43,17 @@ pub struct Names<'a, 'k> {
 pub struct Opened<'k> {
     pub key: OpenKey<'k>,
     pub exists: bool,
+    pub is_other_type: bool,
 }
 
 impl<'k> Opened<'k> {
-    /// Whoever first looks at the key sets `exists`.
+    /// Whoever first looks at the key corrects the rest.
     #[inline(always)]
     pub fn new(ctx: Ctx<'k>, name: Str<'_>) -> Self {
         Self {
             key: ctx.open(name),
             exists: true,
+            is_other_type: false,
         }
     }
 }
@@ -138,9 +140,8 @@ impl<'a, 'k> Effects<'a, 'k> {
         self.other = None;
         self.current = own.unwrap_or(spots.len());
         if own.is_err() {
-            let key = self.ctx.open(OwnedStr::new(name).as_str());
-            let exists = !matches!(key.content(), Content::Nothing);
-            self.other = Some(Opened { key, exists });
+            let other = (self.other).insert(Opened::new(self.ctx, OwnedStr::new(name).as_str()));
+            other.exists = !matches!(other.key.content(), Content::Nothing);
         }
     }
 }

@@ -237,3 +237,44 @@ fn one_nodes_damaged_file_closes_no_other_shard() {
         assert!(cluster.nodes[0].call("LOCK.ACQUIRE {b}job bob").is_nil());
     });
 }
+
+#[test]
+fn ending_recovery_on_one_node_opens_only_its_own_slots() {
+    each_flavor(|flavor| {
+        let mut cluster = cluster(flavor, false);
+        let holds = Holds::take(&cluster.nodes[0], "{b}");
+        let ended = Holds::take(&cluster.nodes[1], "{c}");
+        cluster.nodes[0].restart();
+        cluster.nodes[1].restart();
+        cluster.settle();
+        cluster.await_gossip();
+        cluster.nodes[1].ok("LOCK.RECOVERY END");
+        cluster.move_slot("{b}", 1, Migration::Legacy);
+        holds.assert_exclude(&cluster.nodes[1]);
+        ended.assert_succeeded(&cluster.nodes[1]);
+    });
+}
+
+#[test]
+fn the_end_of_recovery_follows_a_slot_and_spares_the_rest() {
+    each_flavor(|flavor| {
+        let mut cluster = cluster(flavor, false);
+        Holds::take(&cluster.nodes[0], "{b}");
+        let unmoved = Holds::take(&cluster.nodes[0], "{f}");
+        cluster.nodes[0].restart();
+        cluster.settle();
+        cluster.await_gossip();
+        cluster.move_slot("{b}", 1, Migration::Legacy);
+        eventually("the new owner is under recovery", || {
+            cluster.nodes[1].info_int("fencepost_recovery_remaining_ms") > 0
+        });
+        cluster.nodes[1].ok("LOCK.RECOVERY END");
+        let fresh = Holds::take(&cluster.nodes[1], "{b}");
+        cluster.await_gossip();
+        for node in [2, 0] {
+            cluster.move_slot("{b}", node, Migration::Legacy);
+            fresh.assert_intact(&cluster.nodes[node]);
+        }
+        unmoved.assert_exclude(&cluster.nodes[0]);
+    });
+}

@@ -51,6 +51,23 @@ fn replaying_the_aof() {
 }
 
 #[test]
+fn an_aof_that_is_switched_on_just_ahead_of_a_grant() {
+    each_flavor(|flavor| {
+        let server = Server::builder(flavor).args("--appendfsync always").start();
+        let mut client = server.client();
+        client.ok("LOCK.ACQUIRE before alice TTL 600000");
+        let replies = client.pipeline([
+            "CONFIG SET appendonly yes",
+            "LOCK.ACQUIRE job alice TTL 600000",
+        ]);
+        server.await_info("aof_rewrite_in_progress", 0);
+        server.ok("DEBUG LOADAOF");
+        let renew = format!("LOCK.RENEW job alice {}", replies[1].token());
+        assert!(server.call(renew).int() > 0);
+    });
+}
+
+#[test]
 fn replaying_the_aof_in_place() {
     survives(AOF, |server| drop(server.ok("DEBUG LOADAOF")));
 }

@@ -119,6 +119,21 @@ fn on_an_idle_server_every_end_of_a_hold_wakes_the_waiter() {
 }
 
 #[test]
+fn a_malformed_command_that_finds_the_key_expired_still_wakes_the_waiter() {
+    each_server(|server, mut client| {
+        client.ok("DEBUG SET-ACTIVE-EXPIRE 0");
+        let token = client.take("job alice");
+        let mut bob = server.waiter("job bob");
+        client.ok("PEXPIRE job 1");
+        eventually("the waiter is granted", || {
+            client.call("LOCK.RELEASE job alice x").error("ERR");
+            bob.has_reply()
+        });
+        assert!(bob.read().token() > token);
+    });
+}
+
+#[test]
 fn on_an_idle_server_expiry_passes_the_lock_down_the_queue() {
     each_server(|server, mut client| {
         let mut last = client.take("job holder");

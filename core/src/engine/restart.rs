@@ -81,7 +81,7 @@ impl<P: Policy> Engine<P> {
 
     /// A replica that has caught up has every lease that its restart lost.
     pub fn lift_holdback(&mut self, now: Instant, id: u64) {
-        self.recovery.lift(|known| known == id);
+        self.recovery.lift_whole(now, id);
         self.recovery_changed(now);
     }
 
@@ -98,7 +98,7 @@ impl<P: Policy> Engine<P> {
             self.doubt_leases(Token(u64::MAX), |recovery, spot| {
                 recovery.closed_until(now, spot).map(|_| now)
             });
-            self.recovery.lift(|_| true);
+            self.recovery.lift_here(now);
             self.recovery_changed(now);
         }
     }
@@ -107,7 +107,7 @@ impl<P: Policy> Engine<P> {
         for (cell, until) in self.recovery.cells().into_iter().enumerate() {
             self.table.ledger.hold_back(cell, until);
         }
-        self.waiting.wake_all(now);
+        self.waiting.wake_all(now, |_| true);
     }
 
     /// Doubts the grants up to `newest` on each name for which `end_of` gives a time, and brings

@@ -74,14 +74,16 @@ impl<P: Policy> Engine<P> {
 
     /// Drops one database's locks, or all. Dropping the result frees their memory.
     pub fn flush(&mut self, now: Instant, db: Option<Db>) -> impl Send + use<P> {
-        self.waiting.wake_all(now);
+        self.waiting
+            .wake_all(now, |each| db.is_none_or(|db| db == each));
         (self.table.flush(db), self.holdings.flush(db))
     }
 
     /// Locks move with their data. Waiters stay with the number that they asked for.
     pub fn swap(&mut self, now: Instant, first: Db, second: Db) {
         self.holdings.swap(first, second);
-        self.waiting.wake_all(now);
+        self.waiting
+            .wake_all(now, |each| each == first || each == second);
         self.table.swap(first, second);
     }
 

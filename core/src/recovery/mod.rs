@@ -5,8 +5,12 @@
 
 mod evidence;
 mod holdback;
+mod in_force;
 mod ledger;
+mod partitions;
 
 pub use evidence::Evidence;
-pub use holdback::{Cause, Holdback, Partitions, Recovery, Status};
+pub use holdback::{Cause, Holdback};
+pub use in_force::{Recovery, Status};
 pub use ledger::{Ledger, Storage};
+pub use partitions::Partitions;

@@ -76,7 +76,7 @@ impl<'a> Lock<'a> {
     pub fn memory_bytes(self) -> usize {
         match self {
             Self::Single(packed) => packed.size(),
-            Self::Crowd(crowd) => size_of::<Crowd>() + crowd.load().count * Crowd::BYTES_PER_HOLDER,
+            Self::Crowd(crowd) => Crowd::BASE_BYTES + crowd.load().count * Crowd::BYTES_PER_HOLDER,
         }
     }
 }

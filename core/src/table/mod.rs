@@ -1,7 +1,8 @@
 //! Every held lock. Each change also reaches the recovery ledger here, so the two cannot differ.
 //!
 //! Locks have no timers. Each shard knows only a time before which none of its leases ends, and
-//! the sweep looks at a shard once that has passed.
+//! the sweep looks at a shard once that has passed. A look reads the whole shard, so a large one
+//! that gave little then rests.
 
 mod lock;
 mod packed;
@@ -17,7 +18,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::lock::Lock;
 use self::shard::Shard;
-use crate::bounds::{CELLS, SHARDS};
+use crate::bounds::{CELLS, LOOKS_PER_EXPIRY, REST_PER_LOOK, SHARDS};
 use crate::recovery::Ledger;
 use crate::{Db, Hold, Instant, Key, KeyBuf, Lease};
 
@@ -56,12 +57,15 @@ fn cell_of(stable_hash: u64) -> usize {
 #[derive(Clone, Copy)]
 struct Earliest {
     sweep: Instant,
+    /// No sweep comes before this, whatever is due.
+    rested: Instant,
     grant: Instant,
 }
 
 impl Earliest {
     const NONE: Self = Self {
         sweep: Instant::NEVER,
+        rested: Instant(0),
         grant: Instant::NEVER,
     };
 }
@@ -160,13 +164,14 @@ impl Table {
     pub fn sweep(&mut self, now: Instant) -> Option<Vec<KeyBuf>> {
         let shard = (self.next_to_sweep..SHARDS)
             .chain(0..self.next_to_sweep)
-            .find(|&shard| self.earliest[shard].sweep <= now)?;
+            .find(|&shard| self.earliest[shard].sweep.max(self.earliest[shard].rested) <= now)?;
         self.next_to_sweep = (shard + 1) % SHARDS;
 
-        let mut overdue = Vec::new();
+        let (mut overdue, mut seen) = (Vec::new(), 0_usize);
         let mut first_deadline = Instant::NEVER;
         let mut last_deadlines = [Instant(0); CELLS_PER_SHARD];
         for (key, lock) in self.shard(shard) {
+            seen += 1;
             let last = &mut last_deadlines[cell_of(xxh3_64(key.name)) % CELLS_PER_SHARD];
             *last = lock.last_deadline().max(*last);
             first_deadline = first_deadline.min(lock.first_deadline());
@@ -179,6 +184,10 @@ impl Table {
         }
         // Not `now`, so that a caller who cannot end them yet is not sent round in circles.
         self.earliest[shard].sweep = first_deadline.max(Instant(now.0 + 1));
+        let in_vain = seen.saturating_sub((overdue.len() + 1) * LOOKS_PER_EXPIRY);
+        self.earliest[shard].rested = Instant(now.0 + in_vain as u64 * REST_PER_LOOK.micros());
+        let keyspaces = self.keyspaces.iter_mut();
+        (keyspaces.filter_map(|keyspace| keyspace.0.get_mut(shard))).for_each(Shard::trim);
         Some(overdue)
     }
 
@@ -240,7 +249,7 @@ impl Table {
             }
         }
         for earliest in &mut self.earliest {
-            earliest.sweep = Instant(0);
+            (earliest.sweep, earliest.rested) = (Instant(0), Instant(0));
         }
     }
 

@@ -26,6 +26,10 @@ impl Shard {
         self.singles.iter().map(Lock::Single).chain(crowds)
     }
 
+    pub fn trim(&mut self) {
+        self.singles.trim();
+    }
+
     #[inline(always)]
     pub fn get(&self, spot: &Spot<'_>) -> Option<Lock<'_>> {
         match self.singles.get(spot.hash, spot.key.name) {

@@ -60,6 +60,13 @@ impl Singles {
         self.newest.remove(hash, name, KEPT_BYTES) || self.remove_filed(hash, name)
     }
 
+    /// Frees what is kept for new locks, unless some are using it.
+    pub fn trim(&mut self) {
+        if self.newest.size() == 0 {
+            self.newest.clear(0);
+        }
+    }
+
     #[inline(always)]
     fn bucket_of(&self, hash: u64) -> Option<usize> {
         (!self.buckets.is_empty()).then(|| index_of(hash, self.buckets.len()))

@@ -2,12 +2,12 @@
 
 #![allow(dead_code, reason = "each test binary uses a part")]
 
-use fencepost_core::policy::Policy;
+use fencepost_core::policy::{NoPolicy, Policy};
 use fencepost_core::record::Writer;
 use fencepost_core::recovery::Ledger;
 use fencepost_core::{
-    Admission, Answer, Bytes, Caller, Change, Clocks, Db, Engine, Grant, Instant, Key, Outside,
-    Refusal,
+    Acquired, Admission, Answer, Bytes, Caller, Change, Clocks, Db, Engine, Grant, Instant, Key,
+    Limit, Millis, Outside, Owner, Patience, Refusal, Request, Token,
 };
 
 pub const START: Instant = Instant(1_800_000_000_000_000);
@@ -87,5 +87,26 @@ impl Outside for Effects {
                 Answer::Refused(why) => Err(why),
             },
         ));
+    }
+}
+
+/// One try for one name, by an owner that is named after `now`.
+pub fn acquire(
+    engine: &mut Engine<NoPolicy>,
+    now: Instant,
+    name: &str,
+    ttl_ms: u32,
+) -> Option<Token> {
+    let request = Request {
+        owner: Owner(&now.0.to_le_bytes()),
+        ttl: Some(Millis(ttl_ms)),
+        patience: Patience::Try,
+        limit: Limit::EXCLUSIVE,
+        priority: 0,
+    };
+    let spots = [engine.spot(key(name.as_bytes()))];
+    match engine.acquire(now, &spots, &request, &mut Effects::at(now)) {
+        Ok(Acquired::Granted(grant)) => Some(grant.token),
+        _ => None,
     }
 }

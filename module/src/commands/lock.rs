@@ -1,7 +1,7 @@
 //! The lock commands. Each parses, checks its keys, lets the engine decide, and replies.
 
 use fencepost_core::policy::Ending;
-use fencepost_core::{Acquired, Engine, Key, Loss, Patience, Refusal};
+use fencepost_core::{Acquired, Engine, Instant, Key, Loss, Patience, Refusal, Spot};
 use fencepost_host::Policies;
 use smallvec::SmallVec;
 
@@ -23,10 +23,9 @@ pub fn on_name<'a>(
     let mut words = Words(call.args);
     let (db, name) = (call.ctx.db(), words.name()?);
     call.require_primary()?;
-    let names = Names {
-        spots: &[node.engine.spot(Key { db, name })],
-        keys: &mut [Opened::new(call.ctx, call.args[0])],
-    };
+    let spots = [node.engine.spot(Key { db, name })];
+    let mut keys = [Opened::new(call.ctx, call.args[0])];
+    let names = node.bring_into_step(call.now, &spots, &mut keys);
     body(node, call, names, words)
 }
 
@@ -45,15 +44,29 @@ pub fn on_set<'a>(
         spots.push(node.engine.spot(Key { db, name }));
         keys.push(Opened::new(call.ctx, word));
     }
-    let names = Names {
-        spots: &spots,
-        keys: &mut keys,
-    };
+    let names = node.bring_into_step(call.now, &spots, &mut keys);
     body(node, call, names, words)
 }
 
 impl Node {
-    /// Brings the names' keys and locks into step, and then runs `decide` and its effects.
+    /// It must follow the opening at once, which may have expired a key with no word to the module.
+    #[inline(always)]
+    fn bring_into_step<'a, 'k>(
+        &mut self,
+        now: Instant,
+        spots: &'a [Spot<'a>],
+        keys: &'a mut [Opened<'k>],
+    ) -> Names<'a, 'k> {
+        for (spot, opened) in spots.iter().zip(&mut *keys) {
+            match self.reconcile(now, spot, &mut opened.key, Missing::Deleted) {
+                Ok(exists) => opened.exists = exists,
+                Err(_) => opened.is_other_type = true,
+            }
+        }
+        Names { spots, keys }
+    }
+
+    /// Runs `decide` and its effects.
     ///
     /// A key of another type is an error, unless `decide` is about an earlier grant: its holder
     /// must learn of the loss, and may still release the rest of its set.
@@ -61,23 +74,21 @@ impl Node {
     fn decide<'k, T>(
         &mut self,
         Call { ctx, now, .. }: Call<'k>,
-        Names { spots, keys }: Names<'_, 'k>,
+        names: Names<'_, 'k>,
         about: About,
         decide: impl FnOnce(&mut Engine<Policies>, &mut Effects<'_, '_>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         let mut has_other_type = false;
-        for (spot, opened) in spots.iter().zip(&mut *keys) {
-            match self.reconcile(now, spot, &mut opened.key, Missing::Deleted) {
-                Ok(exists) => opened.exists = exists,
-                Err(why) if about == About::Name => return Err(why),
-                Err(why) => {
-                    has_other_type = true;
-                    let effects = &mut Effects::in_background(ctx, &mut self.site, now);
-                    self.engine.turn_away(now, Some(spot.key), &why, effects);
+        for (spot, opened) in names.spots.iter().zip(&*names.keys) {
+            if opened.is_other_type {
+                if about == About::Name {
+                    return Err(Refusal::WrongType);
                 }
+                has_other_type = true;
+                let effects = &mut Effects::in_background(ctx, &mut self.site, now);
+                (self.engine).turn_away(now, Some(spot.key), &Refusal::WrongType, effects);
             }
         }
-        let names = Names { spots, keys };
         let mut effects = Effects::in_command(ctx, &mut self.site, now, names);
         let decided = decide(&mut self.engine, &mut effects);
         match decided {

@@ -25,7 +25,7 @@ ROUND_S = 0.06
 # ZooKeeper needs this long for its just-in-time compiler.
 WARM_UP_S = {"ZooKeeper": 6.0, "etcd": 1.0}
 
-Cycle = Callable[[], None]
+Cycle = Callable[[], object]
 
 
 def require(outcome: object) -> None:
@@ -100,6 +100,10 @@ def main() -> None:
     default_port, synced_port, etcd_port, zookeeper_port = map(int, sys.argv[1:])
     default, synced = redis.Redis(HOST, default_port), redis.Redis(HOST, synced_port)
     names = [f"stock:{index}" for index in range(1024)]
+    held = fencepost.Lock(default, "held", TTL_S)
+    require(held.acquire())
+    token, _, _ = default.execute_command("LOCK.ACQUIRE", "kept", "owner")
+    renewal = ("LOCK.RENEW", "kept", "owner", token)
     cycles = {
         "default": lock_object(default.lock("job", TTL_S, lock_class=fencepost.Lock)),
         "synced": lock_object(synced.lock("job", TTL_S, lock_class=fencepost.Lock)),
@@ -107,6 +111,8 @@ def main() -> None:
         "redis-py's own lock": lock_object(default.lock("own", TTL_S)),
         "Set of 1,024 names": lock_object(fencepost.Lock(default, names, TTL_S)),
         "Set of 1,024 names, bare": bare_commands(default, "LOCK.M", len(names), *names),
+        "A renewal": held.reacquire,
+        "A renewal, bare": lambda: default.execute_command(*renewal),
         **asyncio_cycles(default_port),
         "etcd": etcd_lock(etcd_port),
         "ZooKeeper": zookeeper_lock(zookeeper_port),

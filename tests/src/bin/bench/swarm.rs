@@ -26,7 +26,6 @@ pub struct Load {
 #[derive(Clone, Copy)]
 pub struct Outcome {
     pub grants_per_second: f64,
-    /// The server's, where it is measured.
     pub cpu_per_grant: f64,
     /// Seconds from first asking to the grant. Waits that outlast the round count in full.
     pub p99_wait: f64,
@@ -41,6 +40,7 @@ impl Outcome {
         grants: &[(usize, Duration)],
         in_time: usize,
         elapsed: Duration,
+        cpu_per_grant: f64,
     ) -> Result<Self> {
         ensure!(in_time > 0, "a round passed with no grant");
         let mut shares = vec![0.0; clients];
@@ -51,7 +51,7 @@ impl Outcome {
         let squares: f64 = shares.iter().map(|share| share * share).sum();
         Ok(Self {
             grants_per_second: count / elapsed.as_secs_f64(),
-            cpu_per_grant: f64::NAN,
+            cpu_per_grant,
             p99_wait: percentile(grants.iter().map(|grant| grant.1.as_secs_f64()), 99),
             fairness: count * count / (clients as f64 * squares),
         })
@@ -169,10 +169,14 @@ impl Swarm {
         self.stopping = true;
         self.run_for(PATIENCE)?;
         ensure!(self.busy == 0, "{} clients were never served", self.busy);
-        Ok(Outcome {
-            cpu_per_grant: cpu.as_secs_f64() / in_time as f64,
-            ..Outcome::new(self.members.len(), &self.grants, in_time, elapsed)?
-        })
+        let cpu_per_grant = cpu.as_secs_f64() / in_time as f64;
+        Outcome::new(
+            self.members.len(),
+            &self.grants,
+            in_time,
+            elapsed,
+            cpu_per_grant,
+        )
     }
 
     fn run_for(&mut self, time: Duration) -> Result<()> {

@@ -9,12 +9,13 @@ use fencepost_tests::Server;
 
 use crate::pipeline::TTL_MS;
 use crate::recipes::Recipe;
+use crate::rig::cpu_time;
 use crate::swarm::{Load, Outcome};
 use crate::wire::{Claim, Command, Connection, Expect};
 
 /// All of them want one name.
 pub struct Threads {
-    _server: Server,
+    server: Server,
     recipe: Recipe,
     load: Load,
     clients: Vec<Client>,
@@ -86,7 +87,7 @@ impl Threads {
                 .map(client)
                 .collect::<Result<_>>()?,
             recipe: recipe(&server),
-            _server: server,
+            server,
             load,
             last_token: Mutex::new(0),
         })
@@ -101,10 +102,12 @@ impl Threads {
             let mut grants = Vec::new();
             while Instant::now() < end {
                 let (at, wait) = client.cycle(recipe, load, last_token)?;
-                grants.extend((start <= at).then_some((at, (index, wait))));
+                grants.push((at, (index, wait)));
             }
             anyhow::Ok(grants)
         };
+        let mut admin = self.server.client();
+        let before = cpu_time(&mut admin)?;
         let grants = thread::scope(|scope| {
             let threads: Vec<_> = (self.clients.iter_mut().enumerate())
                 .map(|(index, client)| scope.spawn(move || work(index, client)))
@@ -113,9 +116,11 @@ impl Threads {
             grants.collect::<Result<Vec<_>>>()
         })?;
         let mut grants = grants.concat();
+        let cpu_per_grant = (cpu_time(&mut admin)? - before).as_secs_f64() / grants.len() as f64;
+        grants.retain(|&(at, _)| start <= at);
         grants.sort();
         let in_time = grants.partition_point(|&(at, _)| at < end);
         let grants: Vec<_> = grants.into_iter().map(|(_, grant)| grant).collect();
-        Outcome::new(load.clients, &grants, in_time, load.round)
+        Outcome::new(load.clients, &grants, in_time, load.round, cpu_per_grant)
     }
 }

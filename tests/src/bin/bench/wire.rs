@@ -21,7 +21,7 @@ pub struct Claim {
     pub ttl_ms: i64,
 }
 
-/// The reply that a command must get. An error always ends the benchmark.
+/// The reply that a command must get. Any other error ends the benchmark.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Expect {
     /// A token, or nil if the lock is taken.
@@ -31,6 +31,7 @@ pub enum Expect {
     One,
     Positive,
     Nil,
+    NotHeld,
     Any,
 }
 
@@ -111,7 +112,8 @@ impl Command {
             | (Expect::One, Answer::Number(1))
             | (Expect::Positive, Answer::Number(1..))
             | (Expect::Nil, Answer::Nil)
-            | (Expect::Any, _) => {}
+            | (Expect::NotHeld, Answer::NotHeld)
+            | (Expect::Any, Answer::Nil | Answer::Number(_) | Answer::Text) => {}
             (expect, _) => bail!("`{:.80}` got {answer:?}, not {expect:?}", self.line),
         }
         Ok(true)
@@ -139,6 +141,7 @@ pub enum Answer {
     Nil,
     Number(i64),
     Text,
+    NotHeld,
 }
 
 /// Takes one RESP2 reply off the front of `input`, unless it is incomplete.
@@ -151,6 +154,7 @@ fn parse(input: &mut &[u8]) -> Result<Option<Answer>> {
     let number = || anyhow::Ok(str::from_utf8(line)?.parse::<i64>()?);
     Ok(Some(match kind {
         b'+' => Answer::Text,
+        b'-' if line.starts_with(b"NOTHELD") => Answer::NotHeld,
         b':' => Answer::Number(number()?),
         b'$' | b'*' if line == b"-1" => Answer::Nil,
         b'$' => {
@@ -278,9 +282,10 @@ mod tests {
 
     #[test]
     fn a_failing_recipe_is_an_error() {
-        assert!(parse(&mut &b"-NOTHELD expired\r\n"[..]).is_err());
+        assert!(parse(&mut &b"-ERR no\r\n"[..]).is_err());
         let release = Command::new("DEL $name", Expect::One);
-        let verdict = release.accept(Answer::Number(0), &mut Claim::default());
-        assert!(verdict.is_err());
+        for answer in [Answer::Number(0), Answer::NotHeld] {
+            assert!(release.accept(answer, &mut Claim::default()).is_err());
+        }
     }
 }

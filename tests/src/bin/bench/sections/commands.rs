@@ -24,6 +24,11 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         ),
         ("`LOCK.CHECK`", "LOCK.CHECK $name $token", Expect::Positive),
         (
+            "`LOCK.CHECK`, with a stale token",
+            "LOCK.CHECK $name 1",
+            Expect::NotHeld,
+        ),
+        (
             "`LOCK.CANCEL`",
             "LOCK.CANCEL $name $owner",
             Expect::Positive,
@@ -42,6 +47,8 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
     ]
     .map(|(what, line, expect)| (what, Command::new(line, expect)));
     let mut pipeline = Pipeline::fencepost(rig.fencepost("")?)?;
+    // Enough to fill the memory of ended grants, in which a stale token is sought.
+    (0..300).try_for_each(|_| pipeline.pairs().map(drop))?;
     let claims = pipeline.acquire(DEPTH)?.to_vec();
     let costs = take_turns(&mut commands, 5, |(_, command)| {
         pipeline.cpu_per_command(command, &claims)

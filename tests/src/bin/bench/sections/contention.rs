@@ -47,7 +47,7 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         let polling =
             Swarm::new(rig.plain(""), load(clients, 500), recipes::lua_polling)?.round()?;
         figures.extend(compare(
-            &format!("{clients} clients"),
+            &format!("{clients} spinning clients"),
             outcomes,
             Some(polling),
         ));
@@ -92,6 +92,10 @@ fn compare(
             }
         }));
     }
+    let cpu = |outcomes: &[Outcome]| median(outcomes.iter().map(|each| each.cpu_per_grant));
+    let (peer, outcomes) = &peers[0];
+    let what = format!("{who}: server CPU per grant");
+    figures.push(Figure::time(what, cpu(&ours)).against(*peer, cpu(outcomes)));
     let what = format!("{who}: Jain's fairness");
     let fairness = |outcomes: &[Outcome]| median(outcomes.iter().map(|each| each.fairness));
     let ours = || Figure::new(&what, Unit::Index, fairness(&ours));

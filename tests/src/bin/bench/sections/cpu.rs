@@ -5,8 +5,9 @@ use fencepost_tests::Flavor;
 
 use crate::figure::Figure;
 use crate::pipeline::{Pipeline, Shape, cpu_per_pair};
-use crate::recipes::{self, set_nx_label};
+use crate::recipes::{self, Recipe, set_nx_label};
 use crate::rig::Rig;
+use crate::wire::{Command, Expect};
 
 /// Fencepost against the fenced Lua lock, and against `SET NX PX`.
 fn compare(rig: Rig, what: &str, args: &str, shape: Shape, rounds: usize) -> Result<[Figure; 2]> {
@@ -35,6 +36,17 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         Shape::DEEP,
         21,
     )?;
+    let probe = || vec![Command::new("LOCK.PROBE $name", Expect::Set)];
+    let nothing = Recipe {
+        acquire: probe(),
+        release: probe(),
+        ..recipes::fencepost("")
+    };
+    let mut contenders = [
+        Pipeline::new(rig.fencepost("")?, |_| nothing)?,
+        Pipeline::new(rig.plain(""), recipes::lua)?,
+    ];
+    let [floor, floor_lua] = cpu_per_pair(&mut contenders, 21)?;
     Ok(vec![
         lua.target(3.0).bar("CPU, pipeline 64, against fenced Lua"),
         set_nx
@@ -44,6 +56,8 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         alone_set_nx,
         aof_lua.bar("CPU, AOF on, against fenced Lua"),
         aof_set_nx,
+        Figure::time("The floor: two module commands that do nothing", floor)
+            .against("Fenced Lua", floor_lua),
     ])
 }
 

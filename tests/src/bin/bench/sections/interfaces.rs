@@ -1,6 +1,7 @@
 //! The Rust client and the `fencepost` command, on small and large inputs.
 
 use std::process::{Command, Stdio};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +11,7 @@ use fencepost_tests::{Server, target_dir};
 use crate::figure::Figure;
 use crate::pipeline::{Pipeline, Shape};
 use crate::recipes;
-use crate::rig::{Rig, median, take_turns};
+use crate::rig::{Rig, median, rules_command, take_turns};
 
 /// Each one's median seconds for a call.
 fn time<const N: usize>(mut calls: [&mut dyn FnMut() -> Result<()>; N]) -> Result<[f64; N]> {
@@ -30,15 +31,25 @@ fn cycle(owner: &Owner, request: &Request) -> Result<()> {
     Ok(guard.context("a free lock was refused")?.release()?)
 }
 
+const THREADS: usize = 16;
+const TURNS: usize = 100;
+
 pub fn rust(rig: Rig) -> Result<Vec<Figure>> {
+    // The example policy would cut the hoarder's leases short.
+    let server = || {
+        let server = rig.without_policy("");
+        server.ok(rules_command(10)?);
+        anyhow::Ok(server)
+    };
     let raw = |recipe| {
-        let mut pipeline = Pipeline::new(rig.fencepost("")?, |_| recipe)?;
+        let mut pipeline = Pipeline::new(server()?, |_| recipe)?;
         pipeline.shape(Shape::LONE)?;
+        pipeline.names = 1;
         anyhow::Ok(pipeline)
     };
     let mut raw_one = raw(recipes::fencepost(""))?;
     let mut raw_set = raw(recipes::fencepost_set(1024))?;
-    let server = rig.without_policy("");
+    let server = server()?;
     let client = Client::connect(&server.url())?;
     let set = Request::all((0..1024).map(|index| format!("stock:{index}")));
     let hoarder = client.owner("hoarder");
@@ -53,10 +64,20 @@ pub fn rust(rig: Rig) -> Result<Vec<Figure>> {
         &mut || cycle(&client.owner("bench"), &set),
         &mut || cycle(&hoarder, &Request::new("job")),
     ])?;
+    let queued = Request::new("hot").wait(Duration::from_secs(30));
+    let take_turn = || (0..TURNS).try_for_each(|_| cycle(&client.owner("bench"), &queued));
+    let [contended] = time([&mut || {
+        thread::scope(|scope| {
+            let threads = [(); THREADS].map(|()| scope.spawn(take_turn));
+            (threads.into_iter()).try_for_each(|thread| thread.join().expect("no panic"))
+        })
+    }])?;
+    let hand_off = contended / (THREADS * TURNS) as f64;
     Ok(vec![
         Figure::time("One name", one).against("raw RESP", raw_one),
         Figure::time("Set of 1,024 names", set).against("raw RESP", raw_set),
         Figure::time("One more, for an owner of 10,000", further).against("raw RESP", raw_one),
+        Figure::time(format!("A hand-off among {THREADS} threads"), hand_off),
     ])
 }
 

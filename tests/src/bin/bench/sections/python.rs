@@ -74,7 +74,7 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         ["bare redis-py commands", "redis-py's own lock"]
             .map(|peer| Figure::time("Python", seconds["default"]).against(peer, seconds[peer])),
     );
-    for what in ["asyncio", "Set of 1,024 names"] {
+    for what in ["asyncio", "A renewal", "Set of 1,024 names"] {
         let bare = seconds[&format!("{what}, bare")];
         figures.push(Figure::time(what, seconds[what]).against("bare redis-py commands", bare));
     }

@@ -8,7 +8,7 @@ use fencepost_tests::{PATIENCE, Server};
 use crate::figure::Figure;
 use crate::pipeline::{DEPTH, Pipeline, cpu_per_pair};
 use crate::recipes;
-use crate::rig::{Rig, apart, median, take_turns};
+use crate::rig::{Rig, apart, cpu_time, median, take_turns};
 use crate::stall::Stall;
 use crate::swarm::{Load, Swarm};
 
@@ -45,6 +45,8 @@ pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
     for (each, size) in contenders.iter().zip(sizes) {
         ensure_holds(&each.server, size)?;
     }
+    let [expiring_among_few, expiring] =
+        cpu_per_expiry(contenders.first_chunk_mut().expect("there are three"))?;
     let cost = || Figure::time("CPU per pair beside ten million locks", large);
     let early = || {
         Figure::time(
@@ -56,8 +58,14 @@ pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
     let mut figures = vec![
         cost().against("Beside a thousand", small).target(0.5),
         cost().against(recipes::set_nx_label(rig.flavor), peer),
-        early().against("Beside a thousand", small),
+        early().against("Beside a thousand", small).target(0.5),
         early().against(recipes::set_nx_label(rig.flavor), peer_rehashing),
+        Figure::time(
+            "CPU per lease that is left to expire there, at 1,000 a second",
+            expiring,
+        )
+        .against("Beside a thousand", expiring_among_few)
+        .target(0.5),
         growth().target(STALL),
         growth().against("SET NX PX", stalls[2].reply),
     ];
@@ -70,6 +78,29 @@ pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
         figures.push(Figure::time(format!("`{command}` there"), median(times)).target(STALL));
     }
     Ok(figures)
+}
+
+/// A trickle of short leases, for as long as the sweep takes to go round ten million locks.
+fn cpu_per_expiry(contenders: &mut [Pipeline; 2]) -> Result<[f64; 2]> {
+    const BATCHES: usize = 1000;
+    const BATCH: usize = 10;
+    let mut cpu = [0.0; 2];
+    let mut add_cpu = |contenders: &mut [Pipeline], sign: f64| {
+        for (each, cpu) in contenders.iter_mut().zip(&mut cpu) {
+            *cpu += sign * cpu_time(&mut each.admin)?.as_secs_f64() / (BATCHES * BATCH) as f64;
+        }
+        anyhow::Ok(())
+    };
+    add_cpu(contenders, -1.0)?;
+    for _ in 0..BATCHES {
+        for each in &mut *contenders {
+            each.ttl_ms = 50;
+            each.acquire(BATCH)?;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    add_cpu(contenders, 1.0)?;
+    Ok(cpu)
 }
 
 pub fn waiters(rig: Rig) -> Result<Vec<Figure>> {

@@ -1,0 +1,205 @@
+//! The holdbacks that a node honours, and the lifts that have ended them.
+
+use super::{Cause, Holdback, Partitions};
+use crate::bounds::CELLS;
+use crate::table::Spot;
+use crate::{Instant, Millis};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Status {
+    pub cause: Cause,
+    pub remaining: Millis,
+    /// Of the names that this node serves, rounded up.
+    pub percent: usize,
+}
+
+pub struct Recovery {
+    /// For each id, at most one holdback and one lift. The lift stays, to cancel late copies.
+    holdbacks: Vec<Holdback>,
+    /// What this node serves. `None` is every name.
+    served: Option<Partitions>,
+    partition_of: fn(&[u8]) -> u16,
+}
+
+impl Recovery {
+    pub(crate) fn new(partition_of: fn(&[u8]) -> u16) -> Self {
+        Self {
+            holdbacks: Vec::new(),
+            served: None,
+            partition_of,
+        }
+    }
+
+    #[inline]
+    pub fn holdbacks(&self) -> &[Holdback] {
+        &self.holdbacks
+    }
+
+    /// When the name opens, if it is held back now.
+    #[inline]
+    pub(crate) fn closed_until(&self, now: Instant, spot: &Spot<'_>) -> Option<Instant> {
+        if self.holdbacks.is_empty() {
+            return None;
+        }
+        let partition = (self.partition_of)(spot.key.name);
+        (self.holdbacks.iter())
+            .filter(|holdback| {
+                holdback
+                    .scope
+                    .as_ref()
+                    .is_none_or(|s| s.contains(partition))
+            })
+            .filter_map(|holdback| holdback.until.get(spot.cell()).copied())
+            .max()
+            .filter(|until| now < *until)
+    }
+
+    /// Those that close something which this node serves.
+    fn here(&self) -> impl Iterator<Item = &Holdback> + Clone {
+        (self.holdbacks.iter()).filter(|holdback| !holdback.is_lift() && self.touches(holdback))
+    }
+
+    fn touches(&self, holdback: &Holdback) -> bool {
+        let scopes = holdback.scope.as_ref().zip(self.served.as_ref());
+        scopes.is_none_or(|(scope, served)| scope.overlaps(served))
+    }
+
+    /// What other nodes must know, in case partitions move to them.
+    pub fn to_pass_on(&self) -> impl Iterator<Item = &Holdback> {
+        self.holdbacks
+            .iter()
+            .filter(|holdback| match holdback.cause {
+                Cause::HalfMove => false,
+                // Its maker may not be serving the slots yet.
+                Cause::LostImport => true,
+                _ => self.touches(holdback),
+            })
+    }
+
+    /// When each cell opens.
+    pub(crate) fn cells(&self) -> Vec<Instant> {
+        self.here()
+            .fold(vec![Instant(0); CELLS], |mut cells, holdback| {
+                (cells.iter_mut().zip(&holdback.until))
+                    .for_each(|(cell, until)| *cell = *until.max(cell));
+                cells
+            })
+    }
+
+    /// Says whether that is news.
+    pub(crate) fn serve(&mut self, served: Option<Partitions>) -> bool {
+        if self.served == served {
+            return false;
+        }
+        // Once a move has been completed, the other node has the leases.
+        for holdback in self
+            .holdbacks
+            .iter_mut()
+            .filter(|h| h.cause == Cause::HalfMove)
+        {
+            if let (Some(scope), Some(served)) = (&mut holdback.scope, &served) {
+                *scope = scope
+                    .iter()
+                    .filter(|&partition| served.contains(partition))
+                    .collect();
+            }
+        }
+        self.served = served;
+        true
+    }
+
+    /// Takes in a holdback or a lift, and says whether it was news.
+    pub(crate) fn learn(&mut self, now: Instant, news: Holdback) -> bool {
+        let (id, is_lift) = (news.id, news.is_lift());
+        if news.ends <= now {
+            return false;
+        }
+        match self.position(id, is_lift) {
+            None => self.holdbacks.push(news),
+            Some(known) if is_lift => {
+                let grew = match (&mut self.holdbacks[known].scope, &news.scope) {
+                    (Some(scope), Some(more)) => scope.add(more),
+                    (scope, _) => scope.take().is_some(),
+                };
+                if !grew {
+                    return false;
+                }
+            }
+            Some(_) => return false,
+        }
+        self.apply_lift(id);
+        self.position(id, is_lift).is_some()
+    }
+
+    fn position(&self, id: u64, is_lift: bool) -> Option<usize> {
+        (self.holdbacks.iter()).position(|known| known.id == id && known.is_lift() == is_lift)
+    }
+
+    fn apply_lift(&mut self, id: u64) {
+        let Some((holdback, lift)) = self.position(id, false).zip(self.position(id, true)) else {
+            return;
+        };
+        let lifted = self.holdbacks[lift].scope.clone();
+        if let (Some(scope), Some(lifted)) = (&mut self.holdbacks[holdback].scope, &lifted) {
+            scope.subtract(lifted);
+            if !scope.is_empty() {
+                return;
+            }
+        }
+        self.holdbacks.remove(holdback);
+    }
+
+    /// Opens what this node serves. Nobody here can vouch for the holders in other partitions.
+    pub(crate) fn lift_here(&mut self, now: Instant) {
+        let lifts = self
+            .here()
+            .map(|holdback| holdback.lift(self.served.as_ref()));
+        for lift in lifts.collect::<Vec<_>>() {
+            self.learn(now, lift);
+        }
+    }
+
+    pub(crate) fn lift_whole(&mut self, now: Instant, id: u64) {
+        if let Some(holdback) = self.position(id, false) {
+            self.learn(now, self.holdbacks[holdback].lift(None));
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.holdbacks.clear();
+    }
+
+    pub(crate) fn prune(&mut self, now: Instant) {
+        self.holdbacks.retain(|holdback| now < holdback.ends);
+    }
+
+    pub fn serves(&self, partition: u16) -> bool {
+        self.served
+            .as_ref()
+            .is_none_or(|served| served.contains(partition))
+    }
+
+    pub fn knows(&self, holdback: &Holdback) -> bool {
+        self.position(holdback.id, holdback.is_lift()).is_some()
+    }
+
+    pub fn status(&self, now: Instant) -> Option<Status> {
+        let last = self
+            .here()
+            .filter(|holdback| now < holdback.ends)
+            .max_by_key(|holdback| holdback.ends)?;
+        let closed = self.cells().into_iter().filter(|until| now < *until);
+        let (within, served) = match (&last.scope, &self.served) {
+            (Some(scope), Some(served)) => (
+                served.iter().filter(|&part| scope.contains(part)).count(),
+                served.iter().count(),
+            ),
+            _ => (1, 1),
+        };
+        Some(Status {
+            cause: last.cause,
+            remaining: (last.ends - now).max(Millis(1)),
+            percent: (closed.count() * within * 100).div_ceil(CELLS * served.max(1)),
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! Sets of cluster slots, by another name, since this crate knows no Redis.
+
+use serde::{Deserialize, Serialize};
+
+/// Some of the parts into which a cluster divides its names.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Partitions(#[serde(with = "serde_bytes")] Vec<u8>);
+
+impl Partitions {
+    pub fn insert(&mut self, partition: u16) {
+        let byte = usize::from(partition / 8);
+        self.0.resize(self.0.len().max(byte + 1), 0);
+        self.0[byte] |= 1 << (partition % 8);
+    }
+
+    pub fn contains(&self, partition: u16) -> bool {
+        (self.0.get(usize::from(partition / 8)))
+            .is_some_and(|byte| byte >> (partition % 8) & 1 == 1)
+    }
+
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        (self.0.iter().zip(&other.0)).any(|(mine, theirs)| mine & theirs != 0)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u16> {
+        (0..self.0.len() * 8)
+            .map(|index| index as u16)
+            .filter(|&partition| self.contains(partition))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.iter().all(|&byte| byte == 0)
+    }
+
+    /// Says whether any of the other's were new.
+    pub(super) fn add(&mut self, other: &Self) -> bool {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        let pairs = self.0.iter_mut().zip(&other.0);
+        pairs.fold(false, |grew, (mine, theirs)| {
+            grew | (std::mem::replace(mine, *mine | theirs) != *mine)
+        })
+    }
+
+    pub(super) fn subtract(&mut self, other: &Self) {
+        (self.0.iter_mut().zip(&other.0)).for_each(|(mine, theirs)| *mine &= !theirs);
+    }
+}
+
+impl FromIterator<u16> for Partitions {
+    fn from_iter<I: IntoIterator<Item = u16>>(partitions: I) -> Self {
+        let mut all = Self::default();
+        partitions
+            .into_iter()
+            .for_each(|partition| all.insert(partition));
+        all
+    }
+}

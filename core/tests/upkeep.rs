@@ -1,0 +1,52 @@
+//! What keeps the sweep and the memory of ended grants cheap among many locks.
+
+mod support;
+
+use fencepost_core::bounds::ENDINGS;
+use fencepost_core::policy::NoPolicy;
+use fencepost_core::{Engine, Loss, Millis, Owner, Refusal, Token};
+use support::{Effects, START, acquire, engine, key};
+
+fn release(engine: &mut Engine<NoPolicy>, name: &str, token: Token) -> Result<bool, Refusal> {
+    let spots = [engine.spot(key(name.as_bytes()))];
+    let owner = Owner(&START.0.to_le_bytes());
+    engine.release(START, &spots, (owner, token), &mut Effects::at(START))
+}
+
+#[test]
+fn a_trickle_of_expiries_among_many_locks_is_swept_late_but_whole() {
+    const HELD: usize = 400_000;
+    let mut engine = engine(NoPolicy);
+    for index in 0..HELD {
+        acquire(&mut engine, START, &format!("long:{index}"), 600_000).unwrap();
+    }
+    let after = |ms| START + Millis(ms);
+    for ms in 0..100 {
+        acquire(&mut engine, after(ms), "short", 1).unwrap();
+        Effects::at(after(ms + 1)).sweep(&mut engine);
+        // Only the first finds its shard rested. The next acquire ends each of the others.
+        assert_eq!(engine.lock_count(), HELD + usize::from(ms > 0));
+    }
+    Effects::at(after(500)).sweep(&mut engine);
+    assert_eq!(engine.lock_count(), HELD);
+}
+
+#[test]
+fn the_latest_endings_are_all_remembered_in_whatever_order_they_came() {
+    let mut engine = engine(NoPolicy);
+    let grant = |index| {
+        let name = format!("name:{index}");
+        (acquire(&mut engine, START, &name, 1000).unwrap(), name)
+    };
+    let mut grants: Vec<_> = (0..ENDINGS * 3 / 2 + 7).map(grant).collect();
+    grants.chunks_mut(1000).for_each(<[_]>::reverse);
+    for (token, name) in &grants {
+        assert_eq!(release(&mut engine, name, *token), Ok(true));
+    }
+    for (token, name) in &grants[grants.len() - ENDINGS..] {
+        assert_eq!(release(&mut engine, name, *token), Ok(false), "{name}");
+    }
+    let (token, name) = &grants[0];
+    let forgotten = Err(Refusal::NotHeld(Loss::Unknown));
+    assert_eq!(release(&mut engine, name, *token), forgotten);
+}
