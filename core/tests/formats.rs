@@ -7,7 +7,7 @@ use fencepost_core::record::{self, Damage, Step, Writer};
 use fencepost_core::recovery::{Evidence, Holdback};
 use fencepost_core::*;
 use rand::prelude::*;
-use support::{BOOT, Effects, START, acquire, clocks, engine, key};
+use support::{BOOT, START, acquire, clocks, engine, key};
 
 const HOLD: Hold<'_> = Hold {
     owner: Owner(b"me"),

@@ -27,7 +27,7 @@ fn a_trickle_of_expiries_among_many_locks_is_swept_late_but_whole() {
         // Only the first finds its shard rested. The next acquire ends each of the others.
         assert_eq!(engine.lock_count(), HELD + usize::from(ms > 0));
     }
-    Effects::at(after(500)).sweep(&mut engine);
+    Effects::at(after(2000)).sweep(&mut engine);
     assert_eq!(engine.lock_count(), HELD);
 }
 

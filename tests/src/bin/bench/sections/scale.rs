@@ -82,7 +82,7 @@ pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
 
 /// A trickle of short leases, for as long as the sweep takes to go round ten million locks.
 fn cpu_per_expiry(contenders: &mut [Pipeline; 2]) -> Result<[f64; 2]> {
-    const BATCHES: usize = 1000;
+    const BATCHES: usize = 4000;
     const BATCH: usize = 10;
     let mut cpu = [0.0; 2];
     let mut add_cpu = |contenders: &mut [Pipeline], sign: f64| {
