@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::mpsc::{SyncSender, sync_channel};
 
 use anyhow::{Context, Result};
-use fencepost_core::recovery::{Evidence, Ledger, Status, Storage};
+use fencepost_core::recovery::{Evidence, Holdback, Ledger, Status, Storage};
 use fencepost_core::{Clocks, Token};
 
 use crate::ffi::{self, Ctx};
@@ -176,10 +176,10 @@ impl Node {
     }
 
     /// A primary's reading that the last run never saw comes after all that the restart lost.
-    pub fn end_recovery_if_caught_up(&mut self, reading: Token) {
+    pub fn end_recovery_if_caught_up(&mut self, reading: Token, primarys: &[Holdback]) {
         let own = &mut self.recovery_file.own_holdback;
         if let Some((id, _)) = own.take_if(|(_, last_seen)| *last_seen < reading) {
-            self.engine.lift_holdback(self.now(), id);
+            self.engine.catch_up(self.now(), id, primarys);
         }
     }
 }

@@ -237,7 +237,7 @@ impl Node {
             _ if self.is_uninstalling => {}
             b"NODE" => {
                 let (reading, holdbacks) = Holdback::decode(record, self.clock.both())?;
-                self.end_recovery_if_caught_up(reading);
+                self.end_recovery_if_caught_up(reading, &holdbacks);
                 self.learn((reading, holdbacks));
             }
             b"POLICY" => self.receive_policies(Sources::decode(record)?),

@@ -248,9 +248,12 @@ fn ending_recovery_on_one_node_opens_only_its_own_slots() {
         cluster.nodes[1].restart();
         cluster.settle();
         cluster.await_gossip();
-        cluster.nodes[1].ok("LOCK.RECOVERY END");
-        cluster.move_slot("{b}", 1, Migration::Legacy);
-        holds.assert_exclude(&cluster.nodes[1]);
+        let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
+        source.begin_move(source.slot("{b}"), target);
+        cluster.await_gossip();
+        target.ok("LOCK.RECOVERY END");
+        source.finish_move(source.slot("{b}"), target);
+        holds.assert_exclude(target);
         ended.assert_succeeded(&cluster.nodes[1]);
     });
 }

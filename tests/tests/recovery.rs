@@ -355,3 +355,17 @@ fn without_recovery_names_are_free_at_once_and_tokens_still_rise() {
         holds.assert_succeeded(&server);
     });
 }
+
+#[test]
+fn recovery_outlasts_a_switch_to_a_replica_that_copied_the_loss_and_back() {
+    each_flavor(|flavor| {
+        let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
+        let holds = Holds::take(&pair.nodes[0], "");
+        pair.nodes[0].restart();
+        for (primary, replica) in [(0, 1), (1, 0)] {
+            pair.settle();
+            pair.switch_over(primary, replica);
+            holds.assert_exclude(&pair.nodes[replica]);
+        }
+    });
+}

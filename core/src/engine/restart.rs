@@ -79,9 +79,13 @@ impl<P: Policy> Engine<P> {
         self.recovery_changed(now);
     }
 
-    /// A replica that has caught up has every lease that its restart lost.
-    pub fn lift_holdback(&mut self, now: Instant, id: u64) {
-        self.recovery.lift_whole(now, id);
+    /// A replica that has caught up has every lease that its primary has. So the holdback from its
+    /// own restart goes, unless it is among the primary's, which then copied the loss.
+    pub fn catch_up(&mut self, now: Instant, own_id: u64, primarys: &[Holdback]) {
+        self.recovery.forget(own_id);
+        for holdback in primarys {
+            self.recovery.learn(now, holdback.clone());
+        }
         self.recovery_changed(now);
     }
 
@@ -92,13 +96,14 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    /// An operator knows that the old holders are gone.
-    pub fn end_recovery(&mut self, now: Instant) {
+    /// An operator knows that the old holders are gone from these partitions, or with `None`, all.
+    pub fn end_recovery(&mut self, now: Instant, vouched_for: Option<&Partitions>) {
         if self.recovery.status(now).is_some() {
             self.doubt_leases(Token(u64::MAX), |recovery, spot| {
-                recovery.closed_until(now, spot).map(|_| now)
+                let closed = recovery.closed_until(now, spot);
+                (closed.is_some() && recovery.is_within(spot, vouched_for)).then_some(now)
             });
-            self.recovery.lift_here(now);
+            self.recovery.lift(now, vouched_for);
             self.recovery_changed(now);
         }
     }

@@ -14,16 +14,12 @@ pub enum Cause {
     Damage,
     /// The leases are on the node to which the slots were moving.
     HalfMove,
-    /// The leases had moved in, and were lost with the former primary.
+    /// The leases had moved in, and were lost with the former primary. Every node repeats such a
+    /// holdback, and its cells are all alike, so only the first is stored.
     LostImport,
 }
 
 impl Cause {
-    /// Such a holdback is alike in every cell, so only its first is stored.
-    fn is_slot_move(self) -> bool {
-        matches!(self, Self::HalfMove | Self::LostImport)
-    }
-
     pub fn describe(self) -> &'static str {
         match self {
             Self::Crash => "a server restarted without some leases that may still be running",
@@ -80,7 +76,8 @@ impl Holdback {
     /// A restarted server may have been replaced while it was down. Partitions that another node
     /// has already came to it by that failover, with their leases.
     pub fn spare(&mut self, taken_over: &Partitions) {
-        let is_restart = !self.is_lift() && !self.cause.is_slot_move();
+        let is_restart =
+            !self.is_lift() && !matches!(self.cause, Cause::HalfMove | Cause::LostImport);
         if let (Some(scope), true) = (&mut self.scope, is_restart) {
             scope.subtract(taken_over);
         }
@@ -93,7 +90,7 @@ impl Holdback {
     /// Its lift, for as much of it as is `within` those partitions.
     pub(super) fn lift(&self, within: Option<&Partitions>) -> Self {
         Self {
-            scope: within.or(self.scope.as_ref()).cloned(),
+            scope: within.cloned(),
             until: Vec::new(),
             ..*self
         }
@@ -114,7 +111,7 @@ impl Holdback {
             left_ms_by_cell: ((0..).zip(&holdback.until))
                 .map(|(cell, until)| (cell, left_ms(*until)))
                 .filter(|(_, left)| *left > 0)
-                .take(if holdback.cause.is_slot_move() {
+                .take(if holdback.cause == Cause::LostImport {
                     1
                 } else {
                     CELLS
@@ -140,7 +137,7 @@ impl Holdback {
                 *(until.get_mut(usize::from(cell))).ok_or(Damage::Impossible("cell"))? =
                     deadline(left_ms)?;
             }
-            if let Some(&first) = until.first().filter(|_| stored.cause.is_slot_move()) {
+            if let Some(&first) = until.first().filter(|_| stored.cause == Cause::LostImport) {
                 until.fill(first);
             }
             Ok(Self {

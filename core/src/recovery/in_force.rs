@@ -149,20 +149,19 @@ impl Recovery {
         self.holdbacks.remove(holdback);
     }
 
-    /// Opens what this node serves. Nobody here can vouch for the holders in other partitions.
-    pub(crate) fn lift_here(&mut self, now: Instant) {
-        let lifts = self
-            .here()
-            .map(|holdback| holdback.lift(self.served.as_ref()));
-        for lift in lifts.collect::<Vec<_>>() {
+    pub(crate) fn lift(&mut self, now: Instant, within: Option<&Partitions>) {
+        let lifts: Vec<_> = self.here().map(|holdback| holdback.lift(within)).collect();
+        for lift in lifts {
             self.learn(now, lift);
         }
     }
 
-    pub(crate) fn lift_whole(&mut self, now: Instant, id: u64) {
-        if let Some(holdback) = self.position(id, false) {
-            self.learn(now, self.holdbacks[holdback].lift(None));
-        }
+    pub(crate) fn is_within(&self, spot: &Spot<'_>, partitions: Option<&Partitions>) -> bool {
+        partitions.is_none_or(|some| some.contains((self.partition_of)(spot.key.name)))
+    }
+
+    pub(crate) fn forget(&mut self, id: u64) {
+        self.holdbacks.retain(|holdback| holdback.id != id);
     }
 
     pub(crate) fn clear(&mut self) {

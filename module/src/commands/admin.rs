@@ -2,11 +2,12 @@
 
 use fencepost_core::bounds::CLOCK_SKEW;
 
-use super::{Call, Outcome};
+use super::{Call, Error, Outcome};
 use crate::clock::with_wall;
 use crate::ffi::{self, Reply};
 use crate::node::Node;
 use crate::settings;
+use crate::slots::Shard;
 
 pub fn recovery_status(node: &mut Node, _: Call<'_>) -> Outcome {
     let status = node.recovery_status();
@@ -29,7 +30,14 @@ pub fn recovery_status(node: &mut Node, _: Call<'_>) -> Outcome {
 
 pub fn recovery_end(node: &mut Node, call: Call<'_>) -> Outcome {
     call.require_primary()?;
-    node.engine.end_recovery(call.now);
+    // Not the slots that it is importing, whose holders its operator knows nothing of.
+    let owned = match Shard::read(call.ctx) {
+        None if call.ctx.flags().in_cluster() => {
+            return Err(Error::new("cannot tell which slots are this node's"));
+        }
+        shard => shard.map(|shard| shard.owned),
+    };
+    node.engine.end_recovery(call.now, owned.as_ref());
     node.announce_soon();
     ffi::notice("recovery was ended by LOCK.RECOVERY END");
     Ok(Reply::OK)
