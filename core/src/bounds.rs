@@ -31,10 +31,8 @@ pub const BATCH: usize = 256;
 
 /// Parts of the lock table. Each is swept alone, so ten million locks stall nobody.
 pub const SHARDS: usize = 1 << 10;
-/// Locks that a sweep may look at for each lease that it ends. They cost about what the ending does.
-pub const LOOKS_PER_EXPIRY: usize = 32;
-/// How long a shard rests for each look beyond those, which holds such looks to 2% of a core.
-pub const REST_PER_LOOK: Millis = Millis(4);
+/// Locks read at each tick to shorten the times in the recovery ledger: under a millisecond's work.
+pub const TIGHTENING_STEPS: usize = 5_000;
 /// Groups of names that recovery tells apart. A thousand leases touch 6% of them.
 pub const CELLS: usize = 1 << 14;
 

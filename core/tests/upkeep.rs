@@ -1,4 +1,4 @@
-//! What keeps the sweep and the memory of ended grants cheap among many locks.
+//! The sweep and the memory of ended grants, among many locks.
 
 mod support;
 
@@ -14,21 +14,20 @@ fn release(engine: &mut Engine<NoPolicy>, name: &str, token: Token) -> Result<bo
 }
 
 #[test]
-fn a_trickle_of_expiries_among_many_locks_is_swept_late_but_whole() {
-    const HELD: usize = 400_000;
+fn a_trickle_of_expiries_among_many_locks_is_swept_on_time() {
+    const HELD: usize = 50_000;
     let mut engine = engine(NoPolicy);
     for index in 0..HELD {
         acquire(&mut engine, START, &format!("long:{index}"), 600_000).unwrap();
     }
     let after = |ms| START + Millis(ms);
-    for ms in 0..100 {
-        acquire(&mut engine, after(ms), "short", 1).unwrap();
-        Effects::at(after(ms + 1)).sweep(&mut engine);
-        // Only the first finds its shard rested. The next acquire ends each of the others.
-        assert_eq!(engine.lock_count(), HELD + usize::from(ms > 0));
+    for index in 0..10_000 {
+        acquire(&mut engine, START, &format!("short:{index}"), 1 + index / 2).unwrap();
     }
-    Effects::at(after(2000)).sweep(&mut engine);
-    assert_eq!(engine.lock_count(), HELD);
+    for ms in (0..=5000).step_by(50) {
+        Effects::at(after(ms)).sweep(&mut engine);
+        assert_eq!(engine.lock_count(), HELD + 10_000 - 2 * ms as usize);
+    }
 }
 
 #[test]

@@ -102,6 +102,7 @@ impl<P: Policy> Engine<P> {
     pub fn tick(&mut self, clocks: Clocks) {
         let now = clocks.now;
         self.table.ledger.beat(clocks, self.settings.default_ttl);
+        self.table.tighten_ledger();
         self.recovery.prune(now);
         self.insight.longest_waits.forget_old(now);
         self.insight.longest_holds.forget_old(now);

@@ -80,3 +80,20 @@ impl<'a> Lock<'a> {
         }
     }
 }
+
+/// When the first of these locks' leases ends. Names with one that has are reported on the way.
+pub fn first_deadline<'a>(
+    locks: impl Iterator<Item = Lock<'a>>,
+    now: Instant,
+    overdue: &mut impl FnMut(&[u8]),
+) -> Instant {
+    let mut first = Instant::NEVER;
+    for lock in locks {
+        let deadline = lock.first_deadline();
+        first = first.min(deadline);
+        if deadline <= now {
+            overdue(lock.name());
+        }
+    }
+    first
+}

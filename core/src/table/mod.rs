@@ -1,8 +1,7 @@
 //! Every held lock. Each change also reaches the recovery ledger here, so the two cannot differ.
 //!
 //! Locks have no timers. Each shard knows only a time before which none of its leases ends, and
-//! the sweep looks at a shard once that has passed. A look reads the whole shard, so a large one
-//! that gave little then rests.
+//! the sweep looks at a shard once that has passed.
 
 mod lock;
 mod packed;
@@ -18,7 +17,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::lock::Lock;
 use self::shard::Shard;
-use crate::bounds::{CELLS, LOOKS_PER_EXPIRY, REST_PER_LOOK, SHARDS};
+use crate::bounds::{CELLS, SHARDS, TIGHTENING_STEPS};
 use crate::recovery::Ledger;
 use crate::{Db, Hold, Instant, Key, KeyBuf, Lease};
 
@@ -57,15 +56,12 @@ fn cell_of(stable_hash: u64) -> usize {
 #[derive(Clone, Copy)]
 struct Earliest {
     sweep: Instant,
-    /// No sweep comes before this, whatever is due.
-    rested: Instant,
     grant: Instant,
 }
 
 impl Earliest {
     const NONE: Self = Self {
         sweep: Instant::NEVER,
-        rested: Instant(0),
         grant: Instant::NEVER,
     };
 }
@@ -82,6 +78,9 @@ pub struct Table {
     /// Rises whenever a free name may have become held. Never zero.
     era: u64,
     next_to_sweep: usize,
+    /// Shards in which the ledger may say that leases run for longer than they do.
+    loose: Box<[bool; SHARDS]>,
+    next_to_tighten: usize,
     pub ledger: Ledger,
 }
 
@@ -94,6 +93,8 @@ impl Table {
             len: 0,
             era: 1,
             next_to_sweep: 0,
+            loose: Box::new([false; SHARDS]),
+            next_to_tighten: 0,
             ledger,
         }
     }
@@ -148,9 +149,7 @@ impl Table {
     /// Removes a lease that the lock has, and says whether that was its last.
     #[inline(always)]
     pub fn remove(&mut self, spot: &Spot<'_>, lease: &Lease) -> bool {
-        if self.ledger.remove(spot, lease) {
-            self.earliest[spot.shard()].sweep = Instant(0);
-        }
+        self.loose[spot.shard()] |= self.ledger.remove(spot, lease);
         let shard = shard_mut(&mut self.keyspaces, spot);
         let was_last = shard.remove(spot, lease.token, &self.hasher);
         if was_last {
@@ -162,33 +161,44 @@ impl Table {
 
     /// Looks at the next shard that is due, and lists its locks that have a lease to end.
     pub fn sweep(&mut self, now: Instant) -> Option<Vec<KeyBuf>> {
-        let shard = (self.next_to_sweep..SHARDS)
-            .chain(0..self.next_to_sweep)
-            .find(|&shard| self.earliest[shard].sweep.max(self.earliest[shard].rested) <= now)?;
-        self.next_to_sweep = (shard + 1) % SHARDS;
+        let shard =
+            round_from(self.next_to_sweep).find(|&shard| self.earliest[shard].sweep <= now)?;
+        self.next_to_sweep = shard + 1;
 
-        let (mut overdue, mut seen) = (Vec::new(), 0_usize);
-        let mut first_deadline = Instant::NEVER;
-        let mut last_deadlines = [Instant(0); CELLS_PER_SHARD];
-        for (key, lock) in self.shard(shard) {
-            seen += 1;
-            let last = &mut last_deadlines[cell_of(xxh3_64(key.name)) % CELLS_PER_SHARD];
-            *last = lock.last_deadline().max(*last);
-            first_deadline = first_deadline.min(lock.first_deadline());
-            if lock.first_deadline() <= now {
-                overdue.push(key.into());
+        let (mut overdue, mut first_deadline) = (Vec::new(), Instant::NEVER);
+        for (keyspace, db) in self.keyspaces.iter_mut().zip((0..).map(Db)) {
+            if let Some(locks) = keyspace.0.get_mut(shard) {
+                let first = locks.sweep(now, &mut |name| overdue.push(Key { db, name }.into()));
+                first_deadline = first_deadline.min(first);
             }
-        }
-        for (offset, last) in last_deadlines.into_iter().enumerate() {
-            self.ledger.tighten(shard * CELLS_PER_SHARD + offset, last);
         }
         // Not `now`, so that a caller who cannot end them yet is not sent round in circles.
         self.earliest[shard].sweep = first_deadline.max(Instant(now.0 + 1));
-        let in_vain = seen.saturating_sub((overdue.len() + 1) * LOOKS_PER_EXPIRY);
-        self.earliest[shard].rested = Instant(now.0 + in_vain as u64 * REST_PER_LOOK.micros());
-        let keyspaces = self.keyspaces.iter_mut();
-        (keyspaces.filter_map(|keyspace| keyspace.0.get_mut(shard))).for_each(Shard::trim);
         Some(overdue)
+    }
+
+    /// Brings some of the ledger's times down to the leases that are left, so that a crash holds
+    /// names back for no longer than it must.
+    pub fn tighten_ledger(&mut self) {
+        let mut steps = 0;
+        for shard in round_from(self.next_to_tighten) {
+            if steps >= TIGHTENING_STEPS {
+                self.next_to_tighten = shard;
+                return;
+            }
+            if !std::mem::take(&mut self.loose[shard]) {
+                continue;
+            }
+            let mut last_deadlines = [Instant(0); CELLS_PER_SHARD];
+            for (key, lock) in self.shard(shard) {
+                let last = &mut last_deadlines[cell_of(xxh3_64(key.name)) % CELLS_PER_SHARD];
+                *last = lock.last_deadline().max(*last);
+                steps += 1;
+            }
+            for (offset, last) in last_deadlines.into_iter().enumerate() {
+                self.ledger.tighten(shard * CELLS_PER_SHARD + offset, last);
+            }
+        }
     }
 
     /// The `count` locks held longest, as far as a look at about `steps` locks can tell.
@@ -234,7 +244,7 @@ impl Table {
         flushed
     }
 
-    /// Deadlines stay in the ledger until the next sweep, in case a reload follows the flush and
+    /// Deadlines stay in the ledger until it is next tightened, in case a reload follows the flush and
     /// the server dies in between.
     fn recount_ledger(&mut self) {
         self.ledger.forget_digests();
@@ -248,9 +258,7 @@ impl Table {
                 self.ledger.add(&spot, &hold.lease);
             }
         }
-        for earliest in &mut self.earliest {
-            (earliest.sweep, earliest.rested) = (Instant(0), Instant(0));
-        }
+        self.loose.fill(true);
     }
 
     pub fn swap(&mut self, first: Db, second: Db) {
@@ -271,6 +279,11 @@ impl Table {
             })
         })
     }
+}
+
+/// Every shard once, starting at `first`.
+fn round_from(first: usize) -> impl Iterator<Item = usize> {
+    (first..SHARDS).chain(0..first)
 }
 
 fn reach(keyspaces: &mut Vec<Keyspace>, db: Db) -> &mut Keyspace {

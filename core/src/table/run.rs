@@ -2,14 +2,29 @@
 
 use std::iter;
 
+use super::lock::{Lock, first_deadline};
 use super::packed::Packed;
-use crate::Hold;
+use crate::{Hold, Instant};
 
-#[derive(Default)]
+/// `due` counts in units of this many bits of microseconds: about a second.
+const DUE_SHIFT: u32 = 20;
+
 pub struct Run {
     bytes: Vec<u8>,
     /// A bit for each lock's tag, so that most searches for a free name touch none of the bytes.
-    tags: u64,
+    tags: u32,
+    /// No lease here ends before this, so most sweeps touch none of them either.
+    due: u32,
+}
+
+impl Default for Run {
+    fn default() -> Self {
+        Self {
+            bytes: Vec::new(),
+            tags: 0,
+            due: u32::MAX,
+        }
+    }
 }
 
 impl Run {
@@ -36,6 +51,7 @@ impl Run {
     #[inline(always)]
     pub fn add(&mut self, hash: u64, name: &[u8], hold: Hold<'_>) {
         self.tags |= bit_of(tag_of(hash));
+        self.due = self.due.min(due_of(hold.lease.deadline));
         Packed::append(&mut self.bytes, tag_of(hash), name, hold);
     }
 
@@ -44,6 +60,7 @@ impl Run {
         (self.bytes).reserve_exact(locks.clone().map(Packed::size).sum());
         for lock in locks {
             self.tags |= bit_of(lock.tag());
+            self.due = self.due.min(due_of(lock.hold().lease.deadline));
             lock.copy_to(&mut self.bytes);
         }
     }
@@ -72,8 +89,19 @@ impl Run {
         true
     }
 
+    /// Reports the names whose leases have run out, and gives a time before which no lease ends.
+    #[inline]
+    pub fn sweep(&mut self, now: Instant, overdue: &mut impl FnMut(&[u8])) -> Instant {
+        if due_of(now) < self.due {
+            return Instant(u64::from(self.due) << DUE_SHIFT);
+        }
+        let first = first_deadline(self.iter().map(Lock::Single), now, overdue);
+        self.due = due_of(first);
+        first
+    }
+
     pub fn clear(&mut self, kept_bytes: usize) {
-        self.tags = 0;
+        (self.tags, self.due) = (0, u32::MAX);
         self.bytes.clear();
         self.bytes.shrink_to(kept_bytes);
     }
@@ -86,6 +114,11 @@ fn tag_of(hash: u64) -> u8 {
 }
 
 #[inline(always)]
-fn bit_of(tag: u8) -> u64 {
-    1 << (tag % 64)
+fn bit_of(tag: u8) -> u32 {
+    1 << (tag % 32)
+}
+
+#[inline(always)]
+fn due_of(deadline: Instant) -> u32 {
+    u32::try_from(deadline.0 >> DUE_SHIFT).unwrap_or(u32::MAX)
 }

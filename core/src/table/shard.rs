@@ -5,10 +5,11 @@ use std::hash::BuildHasher;
 
 use hashbrown::HashTable;
 
+use super::lock::first_deadline;
 use super::singles::Singles;
 use super::{Lock, Spot};
 use crate::crowd::Crowd;
-use crate::{Hold, Token};
+use crate::{Hold, Instant, Token};
 
 #[derive(Default)]
 pub struct Shard {
@@ -26,8 +27,10 @@ impl Shard {
         self.singles.iter().map(Lock::Single).chain(crowds)
     }
 
-    pub fn trim(&mut self) {
-        self.singles.trim();
+    /// Reports the names that have a lease to end, and gives a time before which no lease ends.
+    pub fn sweep(&mut self, now: Instant, overdue: &mut impl FnMut(&[u8])) -> Instant {
+        let crowds = self.crowds.iter().map(|crowd| Lock::Crowd(crowd));
+        first_deadline(crowds, now, overdue).min(self.singles.sweep(now, overdue))
     }
 
     #[inline(always)]

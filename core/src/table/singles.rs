@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::packed::Packed;
 use super::run::Run;
-use crate::Hold;
+use crate::{Hold, Instant};
 
 /// Locks to a bucket, on average. More would save a few bytes each, and lengthen every lookup.
 const MOST_PER_BUCKET: usize = 4;
@@ -60,11 +60,15 @@ impl Singles {
         self.newest.remove(hash, name, KEPT_BYTES) || self.remove_filed(hash, name)
     }
 
-    /// Frees what is kept for new locks, unless some are using it.
-    pub fn trim(&mut self) {
+    /// As [`Run::sweep`]. It also frees what is kept for new locks, unless some are using it.
+    pub fn sweep(&mut self, now: Instant, overdue: &mut impl FnMut(&[u8])) -> Instant {
         if self.newest.size() == 0 {
             self.newest.clear(0);
         }
+        let runs = iter::once(&mut self.newest).chain(&mut self.buckets);
+        runs.fold(Instant::NEVER, |first, run| {
+            first.min(run.sweep(now, overdue))
+        })
     }
 
     #[inline(always)]
@@ -149,7 +153,7 @@ fn parent_of(index: usize) -> usize {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
+    use std::collections::{BTreeMap, BTreeSet};
 
     use hashbrown::DefaultHashBuilder;
     use rand::prelude::*;
@@ -157,7 +161,7 @@ mod tests {
     use super::*;
     use crate::bounds::{NAME_BYTES, OWNER_BYTES, TOKENS};
     use crate::policy::Terms;
-    use crate::{Instant, Lease, Limit, Millis, Owner, Token};
+    use crate::{Lease, Limit, Millis, Owner, Token};
 
     fn any_lease(rng: &mut StdRng) -> Lease {
         let (granted, ttl) = (Instant(rng.random_range(0..TOKENS)), Millis(rng.random()));
@@ -212,6 +216,13 @@ mod tests {
                     singles.insert(hash, &name, hold, &hasher);
                     model.insert(name, (owner, lease));
                 }
+            }
+            let (now, mut overdue) = (Instant(rng.random_range(0..TOKENS)), BTreeSet::new());
+            let bound = singles.sweep(now, &mut |name| _ = overdue.insert(name.to_vec()));
+            for (name, (_, lease)) in &model {
+                assert!(
+                    bound <= lease.deadline && overdue.contains(name) == (lease.deadline <= now)
+                );
             }
             let mut names: Vec<_> = singles.iter().map(Packed::name).collect();
             names.sort();

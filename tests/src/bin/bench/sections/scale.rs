@@ -80,9 +80,9 @@ pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
     Ok(figures)
 }
 
-/// A trickle of short leases, for as long as the sweep takes to go round ten million locks.
+/// A trickle of short leases among the long ones.
 fn cpu_per_expiry(contenders: &mut [Pipeline; 2]) -> Result<[f64; 2]> {
-    const BATCHES: usize = 4000;
+    const BATCHES: usize = 500;
     const BATCH: usize = 10;
     let mut cpu = [0.0; 2];
     let mut add_cpu = |contenders: &mut [Pipeline], sign: f64| {
