@@ -255,7 +255,6 @@ impl Node {
             _ = self.reconcile_name(round.ctx, now, key.as_key(), Missing::Deleted);
             self.rewrite(round.ctx, key.as_key());
         }
-
         !self.site.keys.evicted.is_empty() && self.has_room_for_keys(round.ctx)
     }
 

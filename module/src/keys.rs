@@ -63,6 +63,10 @@ impl Keys {
     }
 
     fn eviction_of(&self, key: Key<'_>) -> Option<Evicted> {
+        // The lookup copies the name, and nearly always there is nothing to find.
+        if self.evicted.is_empty() {
+            return None;
+        }
         self.evicted.get(&key.into()).copied()
     }
 

@@ -175,11 +175,17 @@ impl Node {
         self.engine.recovery().status(self.now())
     }
 
-    /// A primary's reading that the last run never saw comes after all that the restart lost.
-    pub fn end_recovery_if_caught_up(&mut self, reading: Token, primarys: &[Holdback]) {
+    /// Takes in a primary's node record. A reading that the last run never saw comes after all that
+    /// the restart lost.
+    pub fn follow_primary(&mut self, (reading, holdbacks): (Token, Vec<Holdback>)) {
         let own = &mut self.recovery_file.own_holdback;
-        if let Some((id, _)) = own.take_if(|(_, last_seen)| *last_seen < reading) {
-            self.engine.catch_up(self.now(), id, primarys);
+        match own.take_if(|(_, last_seen)| *last_seen < reading) {
+            Some((id, _)) => {
+                let now = self.now();
+                self.engine.observe_token(now, reading);
+                self.engine.catch_up(now, id, holdbacks);
+            }
+            None => self.learn((reading, holdbacks)),
         }
     }
 }

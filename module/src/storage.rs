@@ -152,7 +152,7 @@ impl Node {
         Ok(())
     }
 
-    fn learn(&mut self, (reading, holdbacks): (Token, Vec<Holdback>)) {
+    pub fn learn(&mut self, (reading, holdbacks): (Token, Vec<Holdback>)) {
         let now = self.now();
         self.engine.observe_token(now, reading);
         for holdback in holdbacks {
@@ -235,11 +235,7 @@ impl Node {
     pub fn apply_state(&mut self, kind: &[u8], record: &[u8]) -> Result<()> {
         match kind {
             _ if self.is_uninstalling => {}
-            b"NODE" => {
-                let (reading, holdbacks) = Holdback::decode(record, self.clock.both())?;
-                self.end_recovery_if_caught_up(reading, &holdbacks);
-                self.learn((reading, holdbacks));
-            }
+            b"NODE" => self.follow_primary(Holdback::decode(record, self.clock.both())?),
             b"POLICY" => self.receive_policies(Sources::decode(record)?),
 
             _ => anyhow::bail!("it is of an unknown kind"),

@@ -81,10 +81,10 @@ impl<P: Policy> Engine<P> {
 
     /// A replica that has caught up has every lease that its primary has. So the holdback from its
     /// own restart goes, unless it is among the primary's, which then copied the loss.
-    pub fn catch_up(&mut self, now: Instant, own_id: u64, primarys: &[Holdback]) {
+    pub fn catch_up(&mut self, now: Instant, own_id: u64, primarys: Vec<Holdback>) {
         self.recovery.forget(own_id);
         for holdback in primarys {
-            self.recovery.learn(now, holdback.clone());
+            self.recovery.learn(now, holdback);
         }
         self.recovery_changed(now);
     }

@@ -29,7 +29,7 @@ pub fn recovery_status(node: &mut Node, _: Call<'_>) -> Outcome {
 }
 
 pub fn recovery_end(node: &mut Node, call: Call<'_>) -> Outcome {
-    call.require_primary()?;
+    node.require_primary()?;
     // Not the slots that it is importing, whose holders its operator knows nothing of.
     let owned = match Shard::read(call.ctx) {
         None if call.ctx.flags().in_cluster() => {
@@ -61,7 +61,7 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
     let mut findings = Vec::new();
     let mut find = |applies: bool, finding: String| findings.extend(applies.then_some(finding));
 
-    if call.is_primary {
+    if node.is_primary {
         match settings::sync_replicas() {
             Some(0) => find(
                 online > 0,

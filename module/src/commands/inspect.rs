@@ -25,20 +25,12 @@ fn list<T>(items: impl IntoIterator<Item = T>, reply: impl FnMut(T) -> Reply) ->
     Reply::Array(items.into_iter().map(reply).collect())
 }
 
-pub fn info(
-    node: &mut Node,
-    Call {
-        ctx,
-        is_primary,
-        now,
-        args,
-    }: Call<'_>,
-) -> Outcome {
+pub fn info(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
     let key = Key {
         db: ctx.db(),
         name: Words(args).name()?,
     };
-    let missing = if is_primary {
+    let missing = if node.is_primary {
         Missing::Deleted
     } else {
         Missing::Forgotten

@@ -22,7 +22,7 @@ pub fn on_name<'a>(
 ) -> Outcome {
     let mut words = Words(call.args);
     let (db, name) = (call.ctx.db(), words.name()?);
-    call.require_primary()?;
+    node.require_primary()?;
     let spots = [node.engine.spot(Key { db, name })];
     let mut keys = [Opened::new(call.ctx, call.args[0])];
     let names = node.bring_into_step(call.now, &spots, &mut keys);
@@ -37,7 +37,7 @@ pub fn on_set<'a>(
 ) -> Outcome {
     let mut words = Words(call.args);
     let (db, sorted) = (call.ctx.db(), words.names()?);
-    call.require_primary()?;
+    node.require_primary()?;
     let mut spots = SmallVec::<[_; 4]>::with_capacity(sorted.len());
     let mut keys = SmallVec::<[_; 4]>::with_capacity(sorted.len());
     for (name, word) in sorted {

@@ -21,13 +21,12 @@ use crate::settings;
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
     pub ctx: Ctx<'a>,
-    pub is_primary: bool,
     pub now: Instant,
     /// The arguments after the command's name.
     pub args: &'a [Str<'a>],
 }
 
-impl Call<'_> {
+impl Node {
     /// A writable replica must not decide anything either.
     #[inline]
     pub fn require_primary(&self) -> Result<(), Error> {
@@ -116,7 +115,7 @@ pub fn run(
             node.engine.settings = settings::for_engine();
             let call = Call {
                 ctx,
-                is_primary: node.is_primary,
+
                 now: node.now(),
                 args: &args[1..],
             };

@@ -84,7 +84,7 @@ fn swap(
     call: Call<'_>,
     swap: impl FnOnce(&mut Policies) -> Result<Retired, NoSuchPolicy>,
 ) -> Result<(), Error> {
-    call.require_primary()?;
+    node.require_primary()?;
     let retired = swap(&mut node.engine.policy)?;
     node.policies_changed(call.ctx, retired);
     Ok(())

@@ -126,7 +126,7 @@ impl Node {
     }
 
     pub(super) fn queue_policy_change(&mut self, call: Call<'_>, change: Change) -> Outcome {
-        call.require_primary()?;
+        self.require_primary()?;
         if !call.ctx.flags().may_block() {
             return Err(Error::new("a policy cannot be loaded inside MULTI"));
         }
