@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use fencepost_core::Millis;
 use fencepost_core::policy::Policy;
-use fencepost_host::{Case, Loaded, OnFault, Policies, Setting, Source};
+use fencepost_host::{Backend, Case, Loaded, OnFault, Policies, Setting, Source};
 
 /// The time of one call in the best round, since other work on the machine only ever adds to it.
 fn best(calls: u32, mut work: impl FnMut(usize)) -> Duration {
@@ -56,6 +56,9 @@ fn measure(label: &str, module: &[u8], rules: usize) -> anyhow::Result<()> {
 }
 
 fn main() -> anyhow::Result<()> {
+    if std::env::args().any(|arg| arg == Backend::Interpreter.as_str()) {
+        anyhow::ensure!(Backend::Interpreter.select(), "it cannot start");
+    }
     let built = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("../policies");
     println!(
         "{:<24}{:>12}{:>12}{:>12}",

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fencepost_abi::{CONFIGURE_EXPORT, FRAME_EXPORT, Hook, Hooks};
-use once_cell::sync::OnceCell;
 use wasmparser::{Validator, WasmFeatures};
-use wasmtime::{Config, Engine, ExternType, Module, ValType};
+use wasmtime::{ExternType, Module, ValType};
 
-use crate::{LoadError, inspect, limits};
+use crate::backend::engine;
+use crate::memory::{Contents, MEMORY_EXPORT};
+use crate::{Admission, Backend, LoadError, inspect, limits};
 
 /// What compilers emit by default. Reference types are left out, so that all of a guest's state is
 /// numbers that can be saved.
@@ -24,19 +25,21 @@ const FEATURES: WasmFeatures = WasmFeatures::WASM1
 pub struct Code {
     pub(crate) bytes: Arc<[u8]>,
     pub(crate) module: Module,
+    /// Before the start function and the config.
+    pub(crate) memory: Arc<Contents>,
     pub(crate) hooks: Hooks,
+    pub(crate) elements: usize,
 }
 
 impl Code {
     /// Slow: run it on a worker thread.
     pub fn compile(bytes: Arc<[u8]>) -> Result<Self, LoadError> {
-        let module = compile(&bytes).map_err(LoadError::new)?;
-        let hooks = exported_hooks(&module).map_err(LoadError::new)?;
-        Ok(Self {
-            bytes,
-            module,
-            hooks,
-        })
+        Admission::STORED.check_size(&bytes, &[])?;
+        compile(bytes).map_err(LoadError::new)
+    }
+
+    pub fn backend(&self) -> Backend {
+        Backend::of(self.module.engine())
     }
 
     /// Takes the one of `known` that was compiled from these bytes, or else compiles them.
@@ -48,32 +51,8 @@ impl Code {
     }
 }
 
-/// Built on first use, since Redis unloads a module whose `OnLoad` fails.
-fn engine() -> wasmtime::Result<&'static Engine> {
-    static ENGINE: OnceCell<Engine> = OnceCell::new();
-    ENGINE.get_or_try_init(|| {
-        Engine::new(
-            Config::new()
-                .consume_fuel(true)
-                // Redis replaces signal handlers at will, and a trap would then kill it.
-                .signals_based_traps(false)
-                .memory_reservation(limits::MEMORY_BYTES as u64)
-                .memory_reservation_for_growth(0)
-                .memory_guard_size(0)
-                .memory_may_move(false)
-                .memory_init_cow(false)
-                .max_wasm_stack(limits::STACK_BYTES)
-                .wasm_backtrace_max_frames(None)
-                .generate_address_map(false)
-                // Registering unwind tables takes a lock that a forked child could inherit.
-                .native_unwind_info(false),
-        )
-    })
-}
-
-fn compile(bytes: &[u8]) -> Result<Module> {
-    limits::check_sizes(bytes, &[])?;
-    let binary = wat::parse_bytes(crate::text::without_bom(bytes)).map_err(|error| {
+fn compile(bytes: Arc<[u8]>) -> Result<Code> {
+    let binary = wat::parse_bytes(crate::text::without_bom(&bytes)).map_err(|error| {
         // The message goes on to draw the offending line.
         let lines = error.to_string();
         let mut lines = lines.lines().map(str::trim);
@@ -85,15 +64,22 @@ fn compile(bytes: &[u8]) -> Result<Module> {
     Validator::new_with_features(FEATURES)
         .validate_all(&binary)
         .context("the module is not valid")?;
-    inspect::check(&binary)?;
-    let binary = inspect::expose_state(&binary)?;
-    engine()
+    let elements = inspect::check(&binary)?;
+    let (binary, memory) = inspect::expose_state(&binary)?;
+    let module = engine()
         .and_then(|engine| Module::from_binary(engine, &binary))
-        .map_err(|error| anyhow!("the module does not compile: {error:#}"))
+        .map_err(|error| anyhow!("the module does not compile: {error:#}"))?;
+    Ok(Code {
+        hooks: exported_hooks(&module)?,
+        bytes,
+        module,
+        memory: memory.into(),
+        elements,
+    })
 }
 
 fn exported_hooks(module: &Module) -> Result<Hooks> {
-    let Some(ExternType::Memory(memory)) = module.get_export("memory") else {
+    let Some(ExternType::Memory(memory)) = module.get_export(MEMORY_EXPORT) else {
         bail!("the module does not export its memory as `memory`");
     };
     ensure!(

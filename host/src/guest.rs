@@ -5,15 +5,13 @@ use std::ops::Range;
 use anyhow::{Context, Result, anyhow, ensure};
 use fencepost_abi::{CONFIGURE_EXPORT, FRAME_EXPORT, Frame, Hook, Hooks};
 use wasmtime::{
-    Global, Instance, Memory, Store, StoreLimits, StoreLimitsBuilder, Trap, TypedFunc, Val,
+    Extern, Global, Instance, Memory, Module, ModuleExport, Store, StoreLimits, StoreLimitsBuilder,
+    Trap, TypedFunc, Val,
 };
 
-use crate::inspect::{GLOBAL_EXPORT, START_EXPORT};
-use crate::{Code, frame, limits, text};
-
-const WASM_PAGE: usize = 64 << 10;
-/// An image is kept in pieces of the system's page size, so that untouched memory costs nothing.
-const PIECE: usize = 4 << 10;
+use crate::inspect::{GLOBAL_EXPORT, START_EXPORT, at_most};
+use crate::memory::{Contents, MEMORY_EXPORT, WASM_PAGE};
+use crate::{Admission, Code, frame, limits, text};
 
 pub(crate) struct Guest {
     store: Store<StoreLimits>,
@@ -32,51 +30,42 @@ pub(crate) struct Image {
     /// What the start function and the config took.
     pub fuel: u64,
     frame: Range<usize>,
-    memory_bytes: usize,
-    /// The offset and content of each piece that differs from a new instance's.
-    pieces: Vec<(usize, Box<[u8]>)>,
-    globals: Vec<Val>,
+    memory: Module,
+    globals: Vec<(ModuleExport, Val)>,
 }
 
 impl Image {
     /// Runs the start function and the config. Slow.
-    pub fn build(code: Code, config: &[u8]) -> Result<Self> {
-        let mut guest = Guest::new(&code)?;
-        let blank = guest.memory.data(&guest.store).to_vec();
+    pub fn build(code: Code, config: &[u8], admission: Admission) -> Result<Self> {
+        at_most(code.elements, admission.elements, "table elements")?;
+        let engine = code.module.engine();
+        let mut guest = Guest::new(&code, &code.memory.compile(engine)?)?;
+        guest.store.set_fuel(admission.fuel).map_err(describe)?;
         guest.start()?;
         let unused = guest.configure(config)?;
-
-        let memory = guest.memory.data(&guest.store);
-        let blank = blank
-            .chunks(PIECE)
-            .chain(std::iter::repeat(&[0; PIECE][..]));
-        let pieces = (memory.chunks(PIECE).zip(blank).enumerate())
-            .filter(|(_, (piece, blank))| piece != blank)
-            .map(|(index, (piece, _))| (index * PIECE, piece.into()))
-            .collect();
+        let memory = Contents::of(guest.memory.data(&guest.store), code.memory.max_pages);
+        let memory = memory.compile(engine)?;
+        let names = code.module.exports().map(|export| export.name());
+        let globals = (names.filter(|name| name.starts_with(GLOBAL_EXPORT)))
+            .filter_map(|name| code.module.get_export_index(name))
+            .map(|export| Ok((export, guest.global(&export)?.get(&mut guest.store))))
+            .collect::<Result<_>>()?;
         Ok(Self {
             hooks: Hooks(code.hooks.0 & !unused.0),
             code,
-            fuel: limits::LOAD_FUEL - guest.fuel(),
+            fuel: admission.fuel - guest.fuel(),
             frame: guest.frame.clone(),
-            memory_bytes: memory.len(),
-            pieces,
-            globals: (guest.globals().iter())
-                .map(|global| global.get(&mut guest.store))
-                .collect(),
+            memory,
+            globals,
         })
     }
 
-    /// Makes an instance in the saved state. It runs no guest code, so its time is bounded.
+    /// Makes an instance in the saved state. It runs no guest code and copies no memory.
     pub fn restore(&self) -> Result<Guest> {
-        let mut guest = Guest::new(&self.code)?;
+        let mut guest = Guest::new(&self.code, &self.memory)?;
         guest.frame = self.frame.clone();
-        guest.grow(self.memory_bytes - guest.memory.data_size(&guest.store))?;
-        let memory = guest.memory.data_mut(&mut guest.store);
-        for (offset, piece) in &self.pieces {
-            memory[*offset..][..PIECE].copy_from_slice(piece);
-        }
-        for (global, value) in guest.globals().iter().zip(&self.globals) {
+        for (export, value) in &self.globals {
+            let global = guest.global(export)?;
             global.set(&mut guest.store, *value).map_err(describe)?;
         }
         Ok(guest)
@@ -84,19 +73,24 @@ impl Image {
 }
 
 impl Guest {
-    fn new(code: &Code) -> Result<Self> {
+    fn new(code: &Code, memory: &Module) -> Result<Self> {
         let bounds = StoreLimitsBuilder::new()
             .memory_size(limits::MEMORY_BYTES)
             .table_elements(limits::TABLE_ELEMENTS)
             .build();
         let mut store = Store::new(code.module.engine(), bounds);
         store.limiter(|bounds| bounds);
-        store.set_fuel(limits::LOAD_FUEL).map_err(describe)?;
-        let instance = Instance::new(&mut store, &code.module, &[])
-            .map_err(describe)
-            .context("the module cannot be instantiated")?;
+        store.set_fuel(Admission::NEW.fuel).map_err(describe)?;
+        let instantiate = |store: &mut Store<_>, module, imports: &[Extern]| {
+            Instance::new(store, module, imports)
+                .map_err(describe)
+                .context("the module cannot be instantiated")
+        };
+        let memory = instantiate(&mut store, memory, &[])?.get_memory(&mut store, MEMORY_EXPORT);
+        let memory = memory.context("no memory")?;
+        let instance = instantiate(&mut store, &code.module, &[memory.into()])?;
         Ok(Self {
-            memory: (instance.get_memory(&mut store, "memory")).context("no memory")?,
+            memory,
             hooks: Hook::ALL.map(|hook| {
                 let func = instance.get_func(&mut store, hook.export())?;
                 func.typed(&store).ok()
@@ -131,7 +125,6 @@ impl Guest {
     /// Hands over the config in new pages, so that a guest needs no allocator. Returns the hooks
     /// that it switches off.
     fn configure(&mut self, config: &[u8]) -> Result<Hooks> {
-        limits::check_sizes(&[], config)?;
         let config = text::without_bom(config);
         str::from_utf8(config).context("the config must be saved as UTF-8")?;
         let address = self.memory.data_size(&self.store);
@@ -174,11 +167,9 @@ impl Guest {
         self.memory.grow(&mut self.store, pages).map_err(describe)
     }
 
-    fn globals(&mut self) -> Vec<Global> {
-        (self.instance.exports(&mut self.store))
-            .filter(|export| export.name().starts_with(GLOBAL_EXPORT))
-            .filter_map(|export| export.into_global())
-            .collect()
+    fn global(&mut self, export: &ModuleExport) -> Result<Global> {
+        let export = self.instance.get_module_export(&mut self.store, export);
+        export.and_then(Extern::into_global).context("no global")
     }
 
     #[inline(always)]

@@ -1,18 +1,20 @@
 //! Bounds a module before the compiler sees it, and opens its state to the host.
 //!
-//! The start function and every mutable global become exports. The host can then run the start
-//! function once, save the configured state, and restore it after a fault without running any
-//! guest code.
+//! The start function and every mutable global become exports, and the memory becomes an import.
+//! The host can then run the start function once, save the configured state, and restore it after
+//! a fault without running any guest code.
 
 use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail, ensure};
-use wasm_encoder::{ExportKind, ExportSection, RawSection};
+use wasm_encoder::{DataSection, ExportKind, ExportSection, ImportSection, RawSection};
 use wasmparser::{
-    ElementItems, ExportSectionReader, ExternalKind, FunctionBody, Operator, Parser, Payload,
+    DataKind, DataSectionReader, ElementItems, ExportSectionReader, ExternalKind, FunctionBody,
+    Operator, Parser, Payload,
 };
 
-use crate::limits;
+use crate::limits::{self, Admission};
+use crate::memory::{Contents, MEMORY_EXPORT};
 
 pub(crate) const START_EXPORT: &str = "fencepost:start";
 pub(crate) const GLOBAL_EXPORT: &str = "fencepost:global:";
@@ -20,8 +22,9 @@ pub(crate) const GLOBAL_EXPORT: &str = "fencepost:global:";
 const EMPTY_FUNCTION_COMPLEXITY: u64 = 100;
 const BRANCH_COMPLEXITY: u64 = 12;
 
-/// Refuses a valid module that would be slow to compile or to reset.
-pub(crate) fn check(binary: &[u8]) -> Result<()> {
+/// Refuses a valid module that would be slow to compile or to reset. Returns the number of its
+/// table elements, whose limit depends on the [`Admission`].
+pub(crate) fn check(binary: &[u8]) -> Result<usize> {
     let (mut total, mut elements) = (0, 0);
     for payload in Parser::new(0).parse_all(binary) {
         match payload? {
@@ -56,11 +59,16 @@ pub(crate) fn check(binary: &[u8]) -> Result<()> {
             _ => {}
         }
     }
-    at_most(elements, limits::TABLE_ELEMENTS, "table elements")?;
-    at_most(total, limits::COMPLEXITY, "units of complexity")
+    at_most(elements, Admission::STORED.elements, "table elements")?;
+    at_most(total, limits::COMPLEXITY, "units of complexity")?;
+    Ok(elements)
 }
 
-fn at_most<N: PartialOrd + std::fmt::Display>(count: N, limit: N, what: &str) -> Result<()> {
+pub(crate) fn at_most<N: PartialOrd + std::fmt::Display>(
+    count: N,
+    limit: N,
+    what: &str,
+) -> Result<()> {
     ensure!(
         count <= limit,
         "the module has {count} {what}, and the limit is {limit}"
@@ -120,25 +128,70 @@ fn branches(opcode: u8, operator: &Operator<'_>) -> u64 {
     }
 }
 
-/// Rewrites a valid module without imports, as the head of this file describes.
-pub(crate) fn expose_state(binary: &[u8]) -> Result<Vec<u8>> {
+/// Rewrites a valid module without imports, as the head of this file describes. Also returns the
+/// memory that it must be given.
+pub(crate) fn expose_state(binary: &[u8]) -> Result<(Vec<u8>, Contents)> {
     let payloads: Vec<_> = Parser::new(0).parse_all(binary).collect::<Result<_, _>>()?;
-    let mut module = wasm_encoder::Module::new();
+    let mut memory = Contents::default();
+    let mut imports = ImportSection::new();
     for payload in &payloads {
+        if let Payload::MemorySection(memories) = payload
+            && let Some(own) = memories.clone().into_iter().next().transpose()?
+        {
+            (memory.pages, memory.max_pages) = (own.initial, own.maximum);
+            imports.import("fencepost", MEMORY_EXPORT, memory.memory_type());
+        }
+    }
+
+    let mut module = wasm_encoder::Module::new();
+    let mut imports = Some(imports);
+    for payload in &payloads {
+        let Some((id, range)) = payload.as_section() else {
+            continue;
+        };
+        // Only types may come before imports.
+        if !matches!(payload, Payload::TypeSection(_) | Payload::CustomSection(_))
+            && let Some(imports) = imports.take()
+        {
+            module.section(&imports);
+        }
         match payload {
             Payload::ExportSection(own) => {
                 module.section(&exports(own.clone(), &payloads)?);
             }
-            Payload::StartSection { .. } | Payload::CustomSection(_) => {}
+            Payload::DataSection(own) => {
+                module.section(&move_active_data(own.clone(), &mut memory)?);
+            }
+            Payload::ImportSection(_)
+            | Payload::MemorySection(_)
+            | Payload::StartSection { .. }
+            | Payload::CustomSection(_) => {}
             _ => {
-                if let Some((id, range)) = payload.as_section() {
-                    let data = &binary[range];
-                    module.section(&RawSection { id, data });
-                }
+                let data = &binary[range];
+                module.section(&RawSection { id, data });
             }
         }
     }
-    Ok(module.finish())
+    Ok((module.finish(), memory))
+}
+
+/// Left in the module, an active segment would overwrite the saved memory at each reset. An empty
+/// passive one takes its index, and is to the guest what an active one is once it has been copied.
+fn move_active_data(own: DataSectionReader<'_>, memory: &mut Contents) -> Result<DataSection> {
+    let mut kept = DataSection::new();
+    for segment in own {
+        let segment = segment?;
+        let DataKind::Active { offset_expr, .. } = segment.kind else {
+            kept.passive(segment.data.iter().copied());
+            continue;
+        };
+        let Operator::I32Const { value } = offset_expr.get_operators_reader().read()? else {
+            bail!("the offset of a data segment is not a constant");
+        };
+        (memory.segments).push((value.cast_unsigned(), segment.data.into()));
+        kept.passive([]);
+    }
+    Ok(kept)
 }
 
 fn exports(own: ExportSectionReader<'_>, payloads: &[Payload<'_>]) -> Result<ExportSection> {

@@ -5,6 +5,7 @@
 //! active, shadow and previous policy, and its swaps are quick. Nothing touches wasmtime before
 //! the first compile.
 
+mod backend;
 mod case;
 mod code;
 mod frame;
@@ -12,16 +13,18 @@ mod guest;
 mod inspect;
 pub mod limits;
 mod loaded;
+mod memory;
 mod policies;
 mod shadow;
 mod source;
 mod text;
 mod trial;
 
+pub use backend::Backend;
 pub use case::{CASE_SYNTAX, Case, Setting};
 pub use code::Code;
 pub use fencepost_abi::{Hook, Hooks};
-pub use limits::{MAX_CONFIG_BYTES, MAX_MODULE_BYTES, check_sizes};
+pub use limits::Admission;
 pub use loaded::{Loaded, Stats};
 pub use policies::{Lineup, NoSuchPolicy, Policies, Retired, Slot};
 pub use shadow::{Comparison, Difference};

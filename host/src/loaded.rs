@@ -1,4 +1,4 @@
-//! A policy that is ready to be asked: its budget, its faults and what its results mean.
+//! A policy that is ready to be asked: its fuel, its faults and what its results mean.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -8,8 +8,9 @@ use fencepost_core::policy::{Ending, Facts, NoPolicy, Objection, Offer, Policy};
 use fencepost_core::{Instant, Millis};
 
 use crate::guest::{Guest, Image, describe};
+use crate::limits::StepFuel;
 use crate::text::one_line;
-use crate::{Code, LoadError, OnFault, Source, frame, limits};
+use crate::{Admission, Backend, Code, LoadError, OnFault, Source, frame, limits};
 
 /// Counted since the policy was loaded on this node.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +19,8 @@ pub struct Stats {
     pub denials: u64,
     pub faults: u64,
     pub fuel: u64,
+    /// Calls left out because a step had spent its fuel for them.
+    pub skipped: u64,
     pub last_fault: Option<String>,
 }
 
@@ -29,26 +32,33 @@ pub struct Loaded {
     hooks: Hooks,
     /// Made again from the image when it is next needed.
     guest: Option<Guest>,
-    budget: Budget,
+    allowed: StepFuel,
+    step: Step,
     ends_paused_until: Instant,
     stats: Stats,
 }
 
-/// What is left to the current request.
-#[derive(Clone, Copy)]
-struct Budget {
-    fuel: u64,
-    fuelled_calls: u32,
+/// The fuel that the current step has spent, in the parts that [`StepFuel`] bounds.
+#[derive(Clone, Copy, Default)]
+struct Step {
+    request: u64,
+    queue: u64,
+    end: u64,
     /// A request faults once. Its later hooks are not run, so a large set costs one reset.
     faulted: bool,
 }
 
-impl Budget {
-    const FULL: Self = Self {
-        fuel: limits::REQUEST_FUEL,
-        fuelled_calls: limits::FUELLED_CALLS,
-        faulted: false,
-    };
+impl Step {
+    #[inline(always)]
+    fn charge(&mut self, hook: Hook, fuel: u64) {
+        match hook {
+            Hook::End => self.end += fuel,
+            _ => self.request += fuel,
+        }
+        if hook == Hook::Queue {
+            self.queue += fuel;
+        }
+    }
 }
 
 impl Loaded {
@@ -59,8 +69,24 @@ impl Loaded {
 
     /// As [`compile`](Self::compile), but skips the compiler if one of `known` is this module.
     pub fn compile_reusing(source: Source, known: &[Code]) -> Result<Self, LoadError> {
-        let code = Code::reuse_or_compile(source.module, known)?;
-        Self::configure(code, source.config, source.on_fault)
+        Self::load(source, known, Admission::NEW)
+    }
+
+    pub(crate) fn load(
+        source: Source,
+        known: &[Code],
+        admission: Admission,
+    ) -> Result<Self, LoadError> {
+        admission.check_size(&source.module, &source.config)?;
+        let code = Code::reuse_or_compile(source.module.clone(), known)?;
+        let image = Image::build(code, &source.config, admission).map_err(LoadError::new)?;
+        let guest = image.restore().map_err(LoadError::new)?;
+        // Policies with one module share its bytes, which also makes them quick to compare.
+        let module = image.code.bytes.clone();
+        Ok(Self {
+            guest: Some(guest),
+            ..Self::idle(source.id(), Source { module, ..source }, image.into())
+        })
     }
 
     /// Applies a config to a new instance of `code`. It runs guest code, so it may be slow.
@@ -70,12 +96,7 @@ impl Loaded {
             config,
             on_fault,
         };
-        let image = Image::build(code, &source.config).map_err(LoadError::new)?;
-        let guest = image.restore().map_err(LoadError::new)?;
-        Ok(Self {
-            guest: Some(guest),
-            ..Self::idle(source.id(), source, image.into())
-        })
+        Self::compile_reusing(source, &[code])
     }
 
     fn idle(id: String, source: Source, image: Arc<Image>) -> Self {
@@ -83,9 +104,10 @@ impl Loaded {
             source,
             id,
             hooks: image.hooks,
+            allowed: StepFuel::of(image.code.backend()),
             image,
             guest: None,
-            budget: Budget::FULL,
+            step: Step::default(),
             ends_paused_until: Instant::default(),
             stats: Stats::default(),
         }
@@ -98,6 +120,10 @@ impl Loaded {
 
     pub fn code(&self) -> Code {
         self.image.code.clone()
+    }
+
+    pub fn backend(&self) -> Backend {
+        self.image.code.backend()
     }
 
     pub fn source(&self) -> &Source {
@@ -122,37 +148,60 @@ impl Loaded {
         self.image.fuel
     }
 
+    pub(crate) fn has_queue_fuel(&self) -> bool {
+        self.step.queue < self.allowed.queue
+    }
+
     /// Forgets what the guest has learned, and returns the instance for the caller to drop.
     pub(crate) fn reset(&mut self) -> Option<Guest> {
         self.guest.take()
     }
 
-    /// Calls a hook on the current request's budget.
+    /// By all hooks, in the current step.
+    pub(crate) fn spent(&self) -> u64 {
+        self.step.request + self.step.end
+    }
+
+    /// Passes on whether there is fuel for a call that can be left out, and counts it if not.
+    pub(crate) fn may_call(&mut self, has_fuel: bool) -> bool {
+        self.stats.skipped += u64::from(!has_fuel);
+        has_fuel
+    }
+
+    /// Calls a hook of the current request.
     #[inline(always)]
     fn ask(
         &mut self,
         hook: Hook,
         fill: impl FnOnce(&mut Frame),
     ) -> Result<(i64, &mut Frame), Objection> {
-        if self.budget.faulted {
+        if self.step.faulted {
             return Err(Objection::Fault(
                 self.stats.last_fault.clone().unwrap_or_default(),
             ));
         }
-        if self.budget.fuelled_calls > 0 {
-            self.budget.fuelled_calls -= 1;
-            self.budget.fuel += limits::CALL_FUEL;
-        }
+        let spent = self.step.request + limits::HOOK_COST;
+        let left = self.allowed.request.saturating_sub(spent);
+        self.call(hook, left.min(limits::HOOK_FUEL), fill)
+    }
+
+    #[inline(always)]
+    fn call(
+        &mut self,
+        hook: Hook,
+        fuel: u64,
+        fill: impl FnOnce(&mut Frame),
+    ) -> Result<(i64, &mut Frame), Objection> {
         if self.guest.is_none() {
             self.restore(hook)?;
         }
         let guest = self.guest.as_mut().expect("just restored");
         fill(guest.frame());
-        let fuel = self.budget.fuel.saturating_sub(limits::CALL_COST);
         let result = guest.call(hook, fuel);
-        self.budget.fuel = guest.fuel();
+        let used = fuel - guest.fuel();
         self.stats.calls += 1;
-        self.stats.fuel += fuel - self.budget.fuel;
+        self.stats.fuel += used;
+        self.step.charge(hook, used + limits::HOOK_COST);
         match result {
             Ok(result) => Ok((result, self.guest.as_mut().expect("just called").frame())),
             Err(error) => Err(self.fault(hook, describe(error))),
@@ -170,7 +219,8 @@ impl Loaded {
     fn fault(&mut self, hook: Hook, why: impl Display) -> Objection {
         let why = one_line(&format!("{} failed: {why:#}", hook.export()));
         self.guest = None;
-        self.budget.faulted = true;
+        // A lease may end in the middle of someone else's request.
+        self.step.faulted |= hook != Hook::End;
         self.stats.faults += 1;
         self.stats.last_fault = Some(why.clone());
         Objection::Fault(why)
@@ -219,10 +269,9 @@ impl Loaded {
 }
 
 impl Policy for Loaded {
-    /// The budget grows call by call, so the number of names need not be known.
     #[inline]
     fn begin(&mut self, _names: usize) {
-        self.budget = Budget::FULL;
+        self.step = Step::default();
     }
 
     #[inline]
@@ -247,8 +296,7 @@ impl Policy for Loaded {
     }
 
     fn on_nest(&mut self, facts: &Facts<'_>, held: &[u8]) -> Result<(), Objection> {
-        if !self.watches_nesting()
-            || self.budget.faulted && self.source.on_fault == OnFault::Builtin
+        if !self.watches_nesting() || self.step.faulted && self.source.on_fault == OnFault::Builtin
         {
             return Ok(());
         }
@@ -262,6 +310,10 @@ impl Policy for Loaded {
         if !self.hooks.contains(Hook::Queue) {
             return NoPolicy.on_queue(facts);
         }
+        if !self.may_call(self.has_queue_fuel()) {
+            // A set takes the latest of its names' places, so this one changes nothing.
+            return Ok(i64::MIN);
+        }
         Ok(self.ask(Hook::Queue, |frame| frame::write(frame, facts))?.0)
     }
 
@@ -272,23 +324,18 @@ impl Policy for Loaded {
         Ok(self.ask_ttl(Hook::Renew, facts)?.ttl)
     }
 
-    /// Has a budget of its own, since a lease may end in the middle of someone else's request.
     fn on_end(&mut self, facts: &Facts<'_>, ending: Ending) -> Result<(), Objection> {
-        if !self.watches_endings() || facts.now < self.ends_paused_until {
+        if !self.watches_endings()
+            || facts.now < self.ends_paused_until
+            || !self.may_call(self.step.end < self.allowed.end)
+        {
             return Ok(());
         }
-        let own = Budget {
-            fuel: limits::END_FUEL,
-            fuelled_calls: 0,
-            faulted: false,
-        };
-        let request = std::mem::replace(&mut self.budget, own);
         let fill = |frame: &mut Frame| {
             frame::write(frame, facts);
             frame.ending = frame::ending(ending);
         };
-        let outcome = self.ask(Hook::End, fill).map(drop);
-        self.budget = request;
+        let outcome = self.call(Hook::End, limits::END_FUEL, fill).map(drop);
         if outcome.is_err() {
             self.ends_paused_until = Instant(facts.now.0.saturating_add(limits::END_PAUSE_MICROS));
         }

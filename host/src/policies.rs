@@ -6,7 +6,7 @@ use fencepost_core::policy::{Ending, Facts, NoPolicy, Objection, Offer, Policy};
 
 use crate::guest::Guest;
 use crate::shadow::Shadow;
-use crate::{Code, Comparison, Decision, LoadError, Loaded, Source, Sources};
+use crate::{Admission, Code, Comparison, Decision, LoadError, Loaded, Source, Sources};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Slot {
@@ -40,6 +40,8 @@ pub enum NoSuchPolicy {
 /// version may load it, and the operator may have no other copy.
 struct Unloadable {
     source: Source,
+    /// Kept, since hashing a large policy is too slow for the main thread.
+    id: String,
     why: LoadError,
 }
 
@@ -68,7 +70,8 @@ impl Lineup {
     /// that fails to load affects no other.
     pub fn load(sources: Sources, mut known: Vec<Code>) -> Self {
         Self::with(sources, |source| {
-            Loaded::compile_reusing(source, &known).inspect(|loaded| known.push(loaded.code()))
+            Loaded::load(source, &known, Admission::STORED)
+                .inspect(|loaded| known.push(loaded.code()))
         })
     }
 
@@ -83,7 +86,8 @@ impl Lineup {
             let source = source?;
             load(source.clone())
                 .map_err(|why| {
-                    policies.unloadable[slot as usize] = Some(Unloadable { source, why })
+                    let id = source.id();
+                    policies.unloadable[slot as usize] = Some(Unloadable { source, id, why })
                 })
                 .ok()
         };
@@ -135,6 +139,12 @@ impl Policies {
     pub fn source(&self, slot: Slot) -> Option<&Source> {
         let unloadable = self.unloadable[slot as usize].as_ref();
         (self.get(slot).map(Loaded::source)).or(unloadable.map(|it| &it.source))
+    }
+
+    /// The id of what is stored in a slot, loaded or not.
+    pub fn id(&self, slot: Slot) -> Option<&str> {
+        let unloadable = self.unloadable[slot as usize].as_ref();
+        (self.get(slot).map(Loaded::id)).or(unloadable.map(|it| &*it.id))
     }
 
     /// How the shadow, if there is one, compares with the active policy.
@@ -230,6 +240,11 @@ impl Policies {
             || self.shadow.as_ref().is_some_and(|it| watches(&it.policy))
     }
 
+    #[inline(always)]
+    fn fuelled_shadow(&mut self) -> Option<&mut Shadow> {
+        self.shadow.as_mut()?.if_fuelled()
+    }
+
     /// Asks the active policy, and lets the shadow compare its own answer.
     #[inline(always)]
     fn decide<T: Clone>(
@@ -243,7 +258,7 @@ impl Policies {
             Some(active) => ask(active),
             None => ask(&mut NoPolicy),
         };
-        if let Some(shadow) = &mut self.shadow {
+        if let Some(shadow) = self.fuelled_shadow() {
             let own = Decision::of(ask(&mut shadow.policy), yes);
             shadow.compare(hook, facts, Decision::of(answer.clone(), yes), own);
         }
@@ -258,7 +273,7 @@ impl Policy for Policies {
             active.begin(names);
         }
         if let Some(shadow) = &mut self.shadow {
-            shadow.policy.begin(names);
+            shadow.begin(names);
         }
     }
 
@@ -294,11 +309,13 @@ impl Policy for Policies {
     }
 
     fn on_queue(&mut self, facts: &Facts<'_>) -> Result<i64, Objection> {
+        // A place that was not asked for cannot be compared.
+        let is_asked = self.active.as_ref().is_none_or(Loaded::has_queue_fuel);
         let place = match &mut self.active {
             Some(active) => active.on_queue(facts),
             None => NoPolicy.on_queue(facts),
         };
-        if let Some(shadow) = &mut self.shadow {
+        if let Some(shadow) = self.fuelled_shadow().filter(|_| is_asked) {
             let own = shadow.policy.on_queue(facts);
             shadow.compare_places(facts, &place, &own);
         }
@@ -306,7 +323,7 @@ impl Policy for Policies {
     }
 
     fn on_end(&mut self, facts: &Facts<'_>, ending: Ending) -> Result<(), Objection> {
-        if let Some(shadow) = &mut self.shadow {
+        if let Some(shadow) = self.fuelled_shadow() {
             // Its own counters record a fault.
             let _ = shadow.policy.on_end(facts, ending);
         }

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use fencepost_abi::Hook;
-use fencepost_core::policy::{Facts, Objection};
+use fencepost_core::policy::{Facts, Objection, Policy};
 
+use crate::limits::StepFuel;
 use crate::{Decision, Loaded, limits};
 
 /// Names whose latest waiter is remembered.
@@ -41,6 +42,8 @@ pub(crate) struct Shadow {
     pub policy: Loaded,
     pub comparison: Comparison,
     latest: Vec<Option<Waiter>>,
+    /// The fuel that the current step's differences count for.
+    recording_fuel: u64,
 }
 
 impl Shadow {
@@ -49,7 +52,22 @@ impl Shadow {
             policy,
             comparison: Comparison::default(),
             latest: vec![None; QUEUES],
+            recording_fuel: 0,
         }
+    }
+
+    pub fn begin(&mut self, names: usize) {
+        self.policy.begin(names);
+        self.recording_fuel = 0;
+    }
+
+    /// Itself, unless it has had its share of the current step. It must not double a large request.
+    pub fn if_fuelled(&mut self) -> Option<&mut Self> {
+        self.policy.may_call(self.has_fuel()).then_some(self)
+    }
+
+    fn has_fuel(&self) -> bool {
+        self.policy.spent() + self.recording_fuel < StepFuel::of(self.policy.backend()).shadow
     }
 
     /// Two refusals of one kind agree, whatever their words.
@@ -98,6 +116,7 @@ impl Shadow {
     }
 
     fn record(&mut self, hook: Hook, facts: &Facts<'_>, active: String, shadow: String) {
+        self.recording_fuel += limits::DIFFERENCE_COST;
         self.comparison.differences += 1;
         self.comparison.samples.truncate(limits::SHADOW_SAMPLES - 1);
         self.comparison.samples.push_front(Difference {

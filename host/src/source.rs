@@ -9,6 +9,8 @@ use crate::LoadError;
 
 /// The first byte of encoded [`Sources`].
 const FORMAT: u8 = 1;
+/// More than the tags and lengths of encoded [`Sources`] take.
+const FRAMING_BYTES: usize = 64;
 
 /// What becomes of a request whose `on_acquire` or `on_nest` faults.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -81,7 +83,10 @@ impl Sources {
                 on_fault: source.on_fault,
             })
         });
-        postcard::to_stdvec(&(FORMAT, stored)).expect("plain bytes always encode")
+        // Sized once, since a buffer that grows is copied, and this runs on the main thread.
+        let bytes = (stored.iter().flatten()).map(|it| it.module.len() + it.config.len());
+        let buffer = Vec::with_capacity(bytes.sum::<usize>() + FRAMING_BYTES);
+        postcard::to_io(&(FORMAT, stored), buffer).expect("plain bytes always encode")
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, LoadError> {

@@ -166,8 +166,14 @@ fn report(nodes: &mut [Node], notes: Vec<Option<String>>, json: bool) -> Result<
 fn table(nodes: &[Value]) -> String {
     let row = |node: &Value| {
         let differs = (node["differs"] == true && node["error"].is_null()).then_some("DIFFERS");
-        let notes = [node["outcome"].as_str(), node["error"].as_str(), differs];
         let (active, shadow) = (&node["active"], &node["shadow"]);
+        let interpreted = (active["backend"] == "interpreter").then_some("interpreted");
+        let notes = [
+            node["outcome"].as_str(),
+            node["error"].as_str(),
+            differs,
+            interpreted,
+        ];
         json!({
             "NODE": node["node"],
             "ACTIVE": active["id"],

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
-use fencepost_host::{Loaded, OnFault, Source};
+use fencepost_host::{Backend, Loaded, OnFault, Source};
 
 use crate::connect::Target;
 
@@ -49,10 +49,19 @@ pub struct Files {
     /// The policy's JSON config
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
+    /// Try it on the interpreter, as a server that is refused executable memory would
+    #[arg(long)]
+    interpreted: bool,
 }
 
 impl Files {
     fn load(&self) -> Result<Loaded> {
+        if self.interpreted {
+            ensure!(
+                Backend::Interpreter.select(),
+                "the interpreter cannot start"
+            );
+        }
         let config = self.config.as_deref().map(read).transpose()?;
         // A failed export leaves an empty file, which must not pass for "no rules".
         ensure!(config.as_deref() != Some(&[]), "the config file is empty");

@@ -1,7 +1,7 @@
 //! What a well-behaved policy is told, and what its answers mean.
 
 use fencepost_abi::FIELDS;
-use fencepost_host::{Case, Loaded, MAX_CONFIG_BYTES};
+use fencepost_host::{Admission, Case, Loaded};
 
 use crate::*;
 
@@ -116,7 +116,7 @@ fn a_fault_forgets_what_was_learned_and_keeps_the_config() {
 #[test]
 fn a_config_that_cannot_be_used_is_refused() {
     assert_refused(configured(b"\xff\xfe{\0}\0"), "must be saved as UTF-8");
-    assert_refused(configured(&[b' '; MAX_CONFIG_BYTES + 1]), "the limit is");
+    assert_refused(configured(&[b' '; Admission::NEW.bytes]), "the limit is");
     assert_refused(Loaded::compile(source(wat(""), "{}")), "takes no config");
 }
 

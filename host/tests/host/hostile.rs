@@ -21,7 +21,7 @@ fn a_bad_module_is_refused_with_the_reason() {
         (String::new(), "not WebAssembly"),
         ("(module\n  (oops\x1b".to_owned(), "at 2:"),
         ("\0asm\x01\0\0\0\x01\x7f".to_owned(), "not valid"),
-        (" ".repeat(limits::MAX_MODULE_BYTES + 1), "the limit is"),
+        (" ".repeat(limits::Admission::NEW.bytes + 1), "the limit is"),
         ("(module)".to_owned(), "does not export its memory"),
         (wat("").replace("abi_1", "abi_2"), "export fencepost_abi_1"),
         (r#"(module (import "a\n" "b" (func)))"#.to_owned(), r"a\n.b"),
@@ -65,11 +65,11 @@ fn a_module_built_to_compile_slowly_never_reaches_the_compiler() {
             "complexity in one function",
         ),
         (
-            function("local.get 0 i32.load drop ".repeat(30_000)),
+            function("local.get 0 i32.load drop ".repeat(19_000)),
             "complexity in one function",
         ),
         (
-            function("local.get 0 memory.grow drop ".repeat(300)).repeat(100),
+            function(format!("local.get 0 {} drop", "memory.grow ".repeat(300))).repeat(100),
             "complexity, and",
         ),
         (
@@ -114,7 +114,7 @@ fn each_hook_survives_each_kind_of_fault() {
                 answer.starts_with(&fault) && answer.contains(why),
                 "{answer}"
             );
-            assert!(policy.stats().fuel <= limits::REQUEST_FUEL + limits::CALL_FUEL);
+            assert!(policy.stats().fuel <= limits::HOOK_FUEL);
         }
     }
 }
@@ -180,17 +180,6 @@ fn a_set_faults_once_and_builtin_forgives_it() {
         assert_eq!(policy.on_nest(&facts, b"b"), Ok(()));
     }
     assert_eq!((policy.stats().calls, policy.stats().faults), (1, 1));
-}
-
-#[test]
-fn the_calls_of_one_request_share_a_bounded_budget() {
-    let mut policy = load(&hook("on_nest", "i64.const 0"));
-    let facts = facts("ACQUIRE a o");
-    policy.begin(1024);
-    let calls = (0..1024 * 4096).position(|_| policy.on_nest(&facts, b"b").is_err());
-    assert!((100_000..130_000).contains(&calls.unwrap()), "{calls:?}");
-    policy.begin(1);
-    assert_eq!(policy.on_nest(&facts, b"b"), Ok(()));
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! The host on its own. Some tests read the modules that `policies/build.sh` builds.
 
 mod abi;
+mod bounds;
 mod examples;
 mod hostile;
 mod stock;
@@ -8,7 +9,31 @@ mod swaps;
 
 use fencepost_core::policy::Facts;
 use fencepost_core::{Instant, Millis};
-use fencepost_host::{Case, LoadError, Loaded, OnFault, Setting, Source};
+use fencepost_host::{Backend, Case, LoadError, Loaded, OnFault, Setting, Source};
+
+const INTERPRETED: &str = "FENCEPOST_TEST_INTERPRETED";
+
+/// A process has one backend, so this runs the other tests again in a new one.
+#[test]
+fn all_of_this_holds_on_the_interpreter() {
+    assert_eq!(load("").backend(), backend());
+    if backend() == Backend::Native {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        let output = again.env(INTERPRETED, "1").output().unwrap();
+        let report = String::from_utf8_lossy(&output.stdout);
+        assert!(output.status.success(), "{report}");
+    }
+}
+
+/// Selects it too, so whatever supplies a module calls this first.
+fn backend() -> Backend {
+    let backend = match std::env::var_os(INTERPRETED) {
+        Some(_) => Backend::Interpreter,
+        None => Backend::Native,
+    };
+    assert!(backend.select());
+    backend
+}
 
 /// A module with its frame at address 0, and `items`.
 fn wat(items: &str) -> String {
@@ -23,6 +48,7 @@ fn hook(name: &str, body: &str) -> String {
 }
 
 fn source(module: impl AsRef<[u8]>, config: impl AsRef<[u8]>) -> Source {
+    backend();
     Source {
         module: module.as_ref().into(),
         config: config.as_ref().into(),
@@ -42,6 +68,7 @@ fn assert_refused(outcome: Result<Loaded, LoadError>, why: &str) {
 }
 
 fn built(file: &str) -> Vec<u8> {
+    backend();
     let target = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("..");
     std::fs::read(target.join("policies").join(file)).expect("run `make build` first")
 }

@@ -247,17 +247,39 @@ fn a_config_saved_on_windows_works() {
     );
 }
 
+fn tenants(count: usize, fields: &str) -> Loaded {
+    let many = (0..count).map(|n| format!(r#"{{"prefix":"tenant:{n}:",{fields}}}"#));
+    rules(&many.collect::<Vec<_>>().join(","))
+}
+
 #[test]
-fn the_most_rules_and_the_largest_request_fit_the_limits() {
-    let many =
-        (0..10_000).map(|n| format!(r#"{{"prefix":"tenant:{n}:","rank":1,"ttl_max_ms":9}}"#));
-    let mut policy = rules(&many.collect::<Vec<_>>().join(","));
-    let facts = facts("ACQUIRE tenant:9999:order:1 me");
-    policy.begin(1024);
-    for _ in 0..1024 {
-        assert_eq!(policy.on_acquire(&facts).unwrap().ttl, Millis(9));
-        for _ in 0..4 {
-            assert_eq!(policy.on_nest(&facts, b"tenant:1234:stock:1"), Ok(()));
+fn the_largest_set_is_granted_queued_and_renewed_under_many_rules() {
+    let shares = r#""order":"shares","shares":[{"owner_prefix":"m","weight":3}]"#;
+    for (count, order) in [(5_000, r#""order":"priority""#), (1_000, shares)] {
+        let mut policy = tenants(count, &format!(r#""ttl_max_ms":9,{order}"#));
+        let facts = facts("QUEUE tenant:999:order:1 me");
+        policy.begin(1024);
+        for _ in 0..1024 {
+            assert_eq!(policy.on_acquire(&facts).unwrap().ttl, Millis(9));
+            policy.on_queue(&facts).unwrap();
+        }
+        policy.begin(1024);
+        for _ in 0..1024 {
+            assert_eq!(policy.on_renew(&facts), Ok(Millis(9)));
+        }
+        if backend() == Backend::Native {
+            assert_eq!(policy.stats().skipped, 0);
         }
     }
+}
+
+#[test]
+fn a_name_can_be_compared_with_the_largest_set() {
+    let mut policy = tenants(1_000, r#""rank":1,"ttl_max_ms":9"#);
+    let facts = facts("ACQUIRE tenant:999:order:1 me");
+    policy.begin(1);
+    for _ in 0..1024 {
+        assert_eq!(policy.on_nest(&facts, b"tenant:123:stock:1"), Ok(()));
+    }
+    assert_eq!(policy.on_acquire(&facts).unwrap().ttl, Millis(9));
 }

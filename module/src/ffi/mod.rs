@@ -40,7 +40,7 @@ pub use self::key::{Content, OpenKey, Scan};
 pub use self::reply::Reply;
 pub use self::serial::Serial;
 pub use self::setting::{Setting, Values};
-pub use self::system::{lower_thread_priority, monotonic_us};
+pub use self::system::monotonic_us;
 
 /// So that `maxmemory` and `INFO memory` count the module. Unit tests have no Redis to ask.
 #[cfg(not(test))]

@@ -1,6 +1,6 @@
 //! The subcommands that change which policy is in which slot.
 
-use fencepost_host::{NoSuchPolicy, OnFault, Policies, Retired, Slot, Source, check_sizes};
+use fencepost_host::{Admission, NoSuchPolicy, OnFault, Policies, Retired, Slot, Source};
 
 use super::loader::{Change, Wanted};
 use crate::commands::words::{Words, once};
@@ -29,7 +29,7 @@ pub fn load(node: &mut Node, call: Call<'_>) -> Outcome {
         }
     }
     let config = config.unwrap_or_default();
-    check_sizes(module, config)?;
+    Admission::NEW.check_size(module, config)?;
     let wanted = Wanted::Policy(Source {
         module: module.into(),
         config: config.into(),
@@ -44,7 +44,7 @@ pub fn config(node: &mut Node, call: Call<'_>) -> Outcome {
     let is_shadow = words.keyword("SHADOW");
     let config = not_empty(words.next("the config")?)?;
     words.end()?;
-    check_sizes(&[], config)?;
+    Admission::NEW.check_size(&[], config)?;
     let wanted = Wanted::Config(config.into());
     node.queue_policy_change(call, Change { wanted, is_shadow })
 }

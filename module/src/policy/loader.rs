@@ -169,10 +169,7 @@ impl Node {
         };
         let Some(worker) = worker.filter(|worker| worker.input == source) else {
             let known = policies.codes();
-            let load = move |source| {
-                ffi::lower_thread_priority();
-                Loaded::compile_reusing(source, &known)
-            };
+            let load = move |source| Loaded::compile_reusing(source, &known);
             loader.changing = Some(Worker::start(source, load));
             return None;
         };
@@ -202,7 +199,6 @@ impl Node {
         }
         if let (Some(wanted), None) = (&self.loader.received, &self.loader.receiving) {
             let known = self.engine.policy.codes();
-            // At full priority, since the main thread waits for this one at a start or a promotion.
             let load = |sources| Lineup::load(sources, known);
             self.loader.receiving = Some(Worker::start(wanted.clone(), load));
         }

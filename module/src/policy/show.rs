@@ -13,6 +13,7 @@ pub fn info(node: &mut Node, _: Call<'_>) -> Outcome {
         let described = identify(policies, slot).map(|mut fields| {
             let comparison = policies.comparison().filter(|_| slot == Slot::Shadow);
             fields.extend(policies.get(slot).into_iter().flat_map(activity));
+            fields.extend(policies.get(slot).into_iter().flat_map(backend));
             fields.extend(comparison.into_iter().flat_map(dissent));
             let failure = policies.failure(slot);
             fields.extend(failure.map(|why| ("load_error", Reply::bytes(why.to_string()))));
@@ -25,15 +26,14 @@ pub fn info(node: &mut Node, _: Call<'_>) -> Outcome {
 
 fn identify(policies: &Policies, slot: Slot) -> Option<Vec<(&'static str, Reply)>> {
     let source = policies.source(slot)?;
-    let id = (policies.get(slot)).map_or_else(|| source.id(), |it| it.id().to_owned());
     Some(vec![
-        ("id", Reply::bytes(id)),
+        ("id", Reply::bytes(policies.id(slot)?)),
         ("on_fault", Reply::bytes(source.on_fault.as_str())),
         ("config", Reply::bytes(&source.config)),
     ])
 }
 
-fn activity(policy: &Loaded) -> [(&'static str, Reply); 6] {
+fn activity(policy: &Loaded) -> [(&'static str, Reply); 7] {
     let hooks = policy.hooks().iter().map(|it| Reply::bytes(it.export()));
     let stats = policy.stats();
     let last_fault = stats.last_fault.as_ref().map_or(Reply::Nil, Reply::bytes);
@@ -43,7 +43,19 @@ fn activity(policy: &Loaded) -> [(&'static str, Reply); 6] {
         ("denials", Reply::Integer(stats.denials)),
         ("faults", Reply::Integer(stats.faults)),
         ("fuel", Reply::Integer(stats.fuel)),
+        ("skipped", Reply::Integer(stats.skipped)),
         ("last_fault", last_fault),
+    ]
+}
+
+fn backend(policy: &Loaded) -> [(&'static str, Reply); 2] {
+    let backend = policy.backend();
+    [
+        ("backend", Reply::bytes(backend.as_str())),
+        (
+            "backend_note",
+            backend.note().map_or(Reply::Nil, Reply::bytes),
+        ),
     ]
 }
 

@@ -145,6 +145,9 @@ fn dump_test_info_and_help_only_look() {
         let counters = ["calls", "denials", "faults"].map(|it| counter(&server, "active", it));
         assert_eq!(counters, [2, 1, 0]);
         assert!(counter(&server, "active", "fuel") > 0);
+        let info = server.ok("LOCK.POLICY INFO");
+        assert_eq!(info.field("active").field("backend").text(), "native");
+        assert!(info.field("active").field("backend_note").is_nil());
 
         let help = server.ok("LOCK.POLICY HELP");
         let help: String = help.items().iter().map(Reply::text).collect();
@@ -228,32 +231,5 @@ fn loads_that_arrive_together_are_all_answered_and_one_ends_up_active() {
         let [active, _, previous] = slots(&server);
         assert_eq!(active, ids[winner]);
         assert!(ids.contains(&previous) && previous != active);
-    });
-}
-
-#[test]
-fn a_compile_runs_below_the_main_threads_priority() {
-    let niceness = |task: std::path::PathBuf| -> Option<i32> {
-        let stat = std::fs::read_to_string(task.join("stat")).ok()?;
-        stat.rsplit_once(") ")?.1.split(' ').nth(16)?.parse().ok()
-    };
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let process = std::path::PathBuf::from(format!("/proc/{}", server.pid()));
-        let main = niceness(process.clone()).unwrap();
-        let mut loader = server.client();
-        loader.send(stock(""));
-        eventually("a thread steps back", || {
-            // The load may have come and gone between two looks.
-            if loader.has_reply() {
-                loader.read();
-                server.ok(load("", granting(1)));
-                server.ok(load("", granting(2)));
-                loader.send(stock(""));
-            }
-            let tasks = std::fs::read_dir(process.join("task")).unwrap();
-            (tasks.flatten()).any(|task| niceness(task.path()) > Some(main))
-        });
-        assert_eq!(niceness(process), Some(main));
     });
 }
