@@ -61,8 +61,25 @@ fn check_and_test_need_no_server() {
 fn a_file_of_cases_checks_its_decisions() {
     let cases = "--cases examples/rules.cases";
     assert_offline(&format!("test {RULES} {cases}"), 0, "QUEUEFULL");
+    assert_offline(
+        &format!("test {RULES} --interpreted {cases}"),
+        0,
+        "QUEUEFULL",
+    );
     assert_offline(&format!("test rules.wasm {cases}"), 1, "expected QUEUEFULL");
     assert_offline("test rules.wasm --cases examples/rules.json", 1, "line 1");
+}
+
+#[test]
+fn load_and_status_work_on_a_hardened_server() {
+    each_flavor(|flavor| {
+        let server = Server::builder(flavor).hardened().start();
+        policy(&server.url(), &format!("load {RULES}"), 0);
+        let report: Value =
+            serde_json::from_str(&policy(&server.url(), "status --json", 0)).unwrap();
+        assert_eq!(report["nodes"][0]["active"]["backend"], "interpreter");
+        assert!(policy(&server.url(), "status", 0).contains("interpreted"));
+    });
 }
 
 #[test]

@@ -10,6 +10,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
 
+use crate::hardened::{harden, install};
 use crate::{Client, Flavor, Port, Reply, Request, eventually, module_path, wait_for};
 
 const LOG_FILE: &str = "server.log";
@@ -37,6 +38,7 @@ pub struct ServerBuilder {
     pub env: Vec<(OsString, OsString)>,
     /// The text of a configuration file, which Sentinel and `CONFIG REWRITE` need.
     pub config_file: Option<String>,
+    pub is_hardened: bool,
 }
 
 impl ServerBuilder {
@@ -70,6 +72,12 @@ impl ServerBuilder {
 
     pub fn without_module(mut self) -> Self {
         self.module = None;
+        self
+    }
+
+    /// Under the rules of Debian's systemd unit, as a user other than root.
+    pub fn hardened(mut self) -> Self {
+        self.is_hardened = true;
         self
     }
 
@@ -107,6 +115,7 @@ impl Server {
             args: Vec::new(),
             env: Vec::new(),
             config_file: None,
+            is_hardened: false,
         }
     }
 
@@ -288,7 +297,11 @@ impl Server {
     }
 
     fn command(&self) -> Command {
-        let mut command = Command::new(self.flavor().program("server"));
+        let reachable = |file: &Path| match self.setup.is_hardened {
+            true => install(file, self.dir()),
+            false => file.into(),
+        };
+        let mut command = Command::new(reachable(&self.flavor().program("server")));
         if let Some(text) = &self.setup.config_file {
             let path = self.dir().join("server.conf");
             // A restart keeps what the server has rewritten.
@@ -301,7 +314,7 @@ impl Server {
             .args(["--port", &self.port().to_string()])
             .args(DEFAULT_ARGS);
         if let Some(module) = &self.setup.module {
-            command.arg("--loadmodule").arg(module);
+            command.arg("--loadmodule").arg(reachable(module));
         }
         let log = File::options()
             .create(true)
@@ -315,6 +328,9 @@ impl Server {
             .stdin(Stdio::null())
             .stderr(log.try_clone().expect("share the log"))
             .stdout(log);
+        if self.setup.is_hardened {
+            harden(&mut command, self.dir());
+        }
         command
     }
 }
