@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
-use bytemuck::{Pod, Zeroable};
+use fencepost_core::recovery::gossip::{IMPORTING, Unsettled, decode, encode};
 use fencepost_core::recovery::{Cause, Holdback, Partitions};
 use fencepost_core::{Instant, Key, KeyBuf, Millis};
 
@@ -45,37 +45,8 @@ struct Arrival {
     offset: Option<u64>,
 }
 
-/// A slot whose leases a promoted replica might lack. It goes on the wire as it lies in memory.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Unsettled {
-    slot: u32,
-    /// How long its leases may run.
-    left_ms: u32,
-    /// What the sender's replicas must reach to have them, or [`IMPORTING`].
-    offset: u64,
-}
-
-/// The slot is half moved, and it is the source's replicas that do not know.
-const IMPORTING: u64 = u64::MAX;
-
 pub fn unique_id() -> u64 {
     RandomState::new().hash_one(std::process::id())
-}
-
-fn encode(unsettled: &[Unsettled], node_record: &[u8]) -> Vec<u8> {
-    let count = (unsettled.len() as u16).to_le_bytes();
-    [&count, bytemuck::cast_slice(unsettled), node_record].concat()
-}
-
-fn decode(message: &[u8]) -> Option<(Vec<Unsettled>, &[u8])> {
-    let (count, rest) = message.split_first_chunk()?;
-    let len = usize::from(u16::from_le_bytes(*count)) * size_of::<Unsettled>();
-    let (slots, node_record) = rest.split_at_checked(len)?;
-    let slots = slots
-        .chunks(size_of::<Unsettled>())
-        .map(bytemuck::pod_read_unaligned);
-    Some((slots.collect(), node_record))
 }
 
 impl Node {
@@ -231,29 +202,6 @@ impl Node {
                 Holdback::after_slot_move(unique_id(), cause, scope, now + Millis(longest_ms));
             self.engine.learn_holdback(now, holdback);
             self.log_recovery();
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rand::prelude::*;
-
-    use super::*;
-
-    #[test]
-    fn a_garbled_message_is_refused_or_read_within_its_bounds() {
-        let slots = [Unsettled::zeroed(); 3];
-        let whole = encode(&slots, b"record");
-        assert!(matches!(decode(&whole), Some((read, b"record")) if read.len() == 3));
-        let mut rng = StdRng::seed_from_u64(1);
-        for _ in 0..10_000 {
-            let mut message = whole.clone();
-            message[rng.random_range(0..4)] = rng.random_range(0..8);
-            message.truncate(rng.random_range(0..=whole.len()));
-            if let Some((slots, record)) = decode(&message) {
-                assert_eq!(encode(&slots, record), message);
-            }
         }
     }
 }

@@ -8,7 +8,7 @@ use fencepost_core::{
 };
 
 use crate::clock::with_wall;
-use crate::ffi::{Content, Ctx, OpenKey, OwnedStr, Str, Target};
+use crate::ffi::{Content, Ctx, OpenKey, Str, Target};
 use crate::gate::{Gate, gate};
 use crate::node::Site;
 use crate::storage::APPLY;
@@ -122,6 +122,12 @@ impl<'a, 'k> Effects<'a, 'k> {
         self.has_written = true;
     }
 
+    fn opened(&self, name: &[u8]) -> Option<&OpenKey<'k>> {
+        let own = (self.names.spots).binary_search_by(|spot| spot.key.name.cmp(name));
+        let opened = own.map_or(self.other.as_ref(), |index| self.names.keys.get(index));
+        opened.map(|opened| &opened.key)
+    }
+
     #[inline(never)]
     fn turn_to(&mut self, name: &[u8]) {
         let spots = self.names.spots;
@@ -140,7 +146,7 @@ impl<'a, 'k> Effects<'a, 'k> {
         self.other = None;
         self.current = own.unwrap_or(spots.len());
         if own.is_err() {
-            let other = (self.other).insert(Opened::new(self.ctx, OwnedStr::new(name).as_str()));
+            let other = (self.other).insert(Opened::new(self.ctx, self.ctx.string(name).as_str()));
             other.exists = !matches!(other.key.content(), Content::Nothing);
         }
     }
@@ -149,6 +155,10 @@ impl<'a, 'k> Effects<'a, 'k> {
 impl Drop for Effects<'_, '_> {
     #[inline(always)]
     fn drop(&mut self) {
+        // The change is half made, and a second panic would abort the server.
+        if std::thread::panicking() {
+            return self.site.record.clear();
+        }
         self.write();
         if self.is_unheard && self.has_written {
             // It goes nowhere, but counts towards the next save.
@@ -170,7 +180,12 @@ impl Outside for Effects<'_, '_> {
             Some(Gate::Shut) => return Admission::Later,
         }
         for name in names {
-            match self.ctx.open(OwnedStr::new(name).as_str()).content() {
+            let name = self.ctx.string(name);
+            let unopened = self.ctx.try_open(name.as_str());
+            let key = unopened
+                .as_ref()
+                .or_else(|| self.opened(name.as_str().bytes()));
+            match key.map_or(Content::Nothing, OpenKey::content) {
                 Content::Nothing | Content::Marker => {}
                 Content::Parcel(_) => return Admission::Later,
                 Content::OtherType => return Admission::Never(Refusal::WrongType),

@@ -52,6 +52,7 @@ impl Node {
             Event::LoadEnded => self.load_ended(ctx),
             Event::SideLoadStarted => self.side_load_started(),
             Event::SideLoadEnded { swapped_in } => self.side_load_ended(ctx, swapped_in),
+            Event::Configured => {}
             Event::ShuttingDown => self.recovery_file.close(self.engine.ledger()),
         }
         self.arm_if_asleep(ctx);

@@ -3,12 +3,7 @@
 //! Redis checks a command before it runs: role, pause, replica count, slot. Timers and callbacks
 //! skip those checks, so they ask here.
 
-use std::ffi::CStr;
-
 use crate::ffi::{CallError, Ctx};
-
-/// A write command that does nothing, so that Redis can be asked whether it would allow one.
-pub const PROBE: &CStr = c"lock.probe";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Gate {
@@ -29,8 +24,8 @@ pub fn gate(ctx: Ctx<'_>, names: &[impl AsRef<[u8]>]) -> Gate {
     if !may_replicate(ctx) {
         return Gate::Shut;
     }
-    match ctx.call(PROBE, names) {
-        Ok(_) => Gate::Open,
+    match ctx.probe(names) {
+        Ok(()) => Gate::Open,
         Err(CallError::NotLocal) => Gate::Elsewhere,
         Err(CallError::Other) => Gate::Shut,
     }

@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, VecDeque};
 use fencepost_core::record::{self, Step};
 use fencepost_core::{Clocks, Db, Instant, Key, KeyBuf, Refusal, Spot};
 
-use crate::ffi::{self, Content, Ctx, OpenKey, OwnedStr, Scan, Str, Target};
+use crate::ffi::{self, Content, Ctx, OpenKey, Scan, Str, Target};
 use crate::gate::may_replicate;
 use crate::node::Node;
 use crate::storage::APPLY;
@@ -129,7 +129,7 @@ impl Node {
         key: Key<'_>,
         missing: Missing,
     ) -> Result<bool, Refusal> {
-        let open = &mut ctx.open(OwnedStr::new(key.name).as_str());
+        let open = &mut ctx.open(ctx.string(key.name).as_str());
         self.reconcile(now, &self.engine.spot(key), open, missing)
     }
 
@@ -149,7 +149,7 @@ impl Node {
         for delivered in std::mem::take(&mut self.site.keys.delivered) {
             let key = delivered.as_key();
             ctx.select(key.db);
-            let open = &mut ctx.open(OwnedStr::new(key.name).as_str());
+            let open = &mut ctx.open(ctx.string(key.name).as_str());
             if let Content::Parcel(_) = open.content() {
                 _ = self.reconcile(now, &self.engine.spot(key), open, Missing::Forgotten);
             }
@@ -222,12 +222,7 @@ impl Node {
         if is_evicted {
             record.step(clocks, Step::Evicted);
         }
-        ctx.replicate(
-            target,
-            APPLY,
-            OwnedStr::new(key.name).as_str(),
-            record.bytes(),
-        );
+        ctx.replicate(target, APPLY, ctx.string(key.name).as_str(), record.bytes());
         record.clear();
     }
 
@@ -243,7 +238,7 @@ impl Node {
 
     /// Writes out the lock as it stands, key and all. The server must allow replication.
     pub fn rewrite(&mut self, ctx: Ctx<'_>, key: Key<'_>) {
-        self.mirror(key, &mut ctx.open(OwnedStr::new(key.name).as_str()));
+        self.mirror(key, &mut ctx.open(ctx.string(key.name).as_str()));
         self.replicate_copy(ctx, Target::Both, key, false);
     }
 

@@ -22,13 +22,14 @@ mod storage;
 
 use anyhow::{Result, bail};
 
-use crate::ffi::{Ctx, Str};
+use crate::ffi::{Setup, Str};
 use crate::node::Node;
 
 /// As `MODULE LIST` shows it: major, minor and patch, two digits each.
 const VERSION: i32 = 100;
 
-fn load(ctx: Ctx<'_>, args: &[Str<'_>]) -> Result<()> {
+fn load(setup: Setup<'_>, args: &[Str<'_>]) -> Result<()> {
+    setup.require_supported_server()?;
     let is_uninstalling = match args {
         [] => false,
         [word] if word.bytes().eq_ignore_ascii_case(b"uninstall") => true,
@@ -36,12 +37,11 @@ fn load(ctx: Ctx<'_>, args: &[Str<'_>]) -> Result<()> {
             "the only module argument is `uninstall`; settings go in the configuration, as fencepost.NAME"
         ),
     };
-    ctx.require_redis_7()?;
-    ctx.register_settings(settings::ALL)?;
-    let node = Node::new(ctx, is_uninstalling)?;
-    let public = commands::PUBLIC.iter().filter(|_| !is_uninstalling);
-    ctx.register_commands(public.chain(commands::INTERNAL))?;
-    ctx.attach(!is_uninstalling)?;
-    node::install(node);
+    setup.register_settings(settings::ALL)?;
+    let node = Node::new(setup.ctx(), is_uninstalling)?;
+    // Even to uninstall, since Redis does not start with an ACL that names a missing command.
+    setup.register_commands(commands::PUBLIC.iter().chain(commands::INTERNAL))?;
+    setup.attach(!is_uninstalling)?;
+    node::install(setup.ctx().locked(), node);
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::callers::Callers;
 use crate::chores::Chores;
 use crate::clock::Clock;
 use crate::cluster::Cluster;
-use crate::ffi::{Ctx, Serial};
+use crate::ffi::{Ctx, Locked, Serial};
 use crate::keys::Keys;
 use crate::policy::Loader;
 use crate::recovery::RecoveryFile;
@@ -68,14 +68,14 @@ impl Node {
     }
 }
 
-pub fn install(node: Node) {
-    if let Some(mut slot) = NODE.enter() {
+pub fn install(locked: Locked<'_>, node: Node) {
+    if let Some(mut slot) = NODE.enter(locked) {
         *slot = Some(node);
     }
 }
 
 /// `None` if Redis has called back from inside the module's own work.
 #[inline(always)]
-pub fn with<T>(work: impl FnOnce(&mut Node) -> T) -> Option<T> {
-    Some(work(NODE.enter()?.as_mut()?))
+pub fn with<T>(locked: Locked<'_>, work: impl FnOnce(&mut Node) -> T) -> Option<T> {
+    Some(work(NODE.enter(locked)?.as_mut()?))
 }

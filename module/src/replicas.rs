@@ -2,7 +2,7 @@
 
 use fencepost_core::Instant;
 
-use crate::ffi::{Ctx, OwnedStr, Target};
+use crate::ffi::{Ctx, Target};
 use crate::gate::may_replicate;
 use crate::settings;
 
@@ -92,7 +92,7 @@ impl Replicas {
             ctx.replicate(
                 Target::Replicas,
                 c"REPLCONF",
-                OwnedStr::new(b"GETACK").as_str(),
+                ctx.string(b"GETACK").as_str(),
                 b"*",
             );
         }

@@ -33,7 +33,7 @@ impl Shard {
         let nodes = ctx
             .flags()
             .in_cluster()
-            .then(|| ctx.call(c"CLUSTER", &["NODES"]))?
+            .then(|| ctx.cluster_nodes())?
             .ok()?;
         Self::parse(&String::from_utf8_lossy(&nodes))
     }

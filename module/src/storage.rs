@@ -5,11 +5,12 @@ use std::ffi::CStr;
 use anyhow::{Context, Result, ensure};
 use fencepost_core::record::{self, Step, Writer};
 use fencepost_core::recovery::Holdback;
-use fencepost_core::{Db, Key, KeyBuf, Millis, Token, bounds};
+use fencepost_core::{Clocks, Db, Hold, Key, KeyBuf, Millis, Token, bounds};
 use fencepost_host::Sources;
 
 use crate::chores::RETRY;
-use crate::ffi::{Ctx, Io, OwnedStr, Str, Target};
+use crate::clock::Clock;
+use crate::ffi::{self, Ctx, Input, Locked, Str, Target};
 use crate::keys::{Evicted, Missing, Parcel};
 use crate::node::{self, Node};
 
@@ -37,22 +38,53 @@ struct Saved {
     evicted: Vec<(KeyBuf, Parcel)>,
 }
 
-fn with_node<T>(work: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
-    node::with(work).context("the module is busy")?
+fn with_node<T>(io: &Input<'_>, work: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
+    node::with(io.locked, work).context("the module is busy")?
+}
+
+/// Whatever goes wrong, something that can be read must be saved. A gap would keep Redis from
+/// loading any of the snapshot's other data.
+fn for_saving<T>(locked: Locked<'_>, copy: impl FnOnce(&mut Node) -> T) -> Option<T> {
+    ffi::guarded(|| node::with(locked, copy)).flatten()
+}
+
+fn lock_record<'a>(clocks: Clocks, holds: impl Iterator<Item = Hold<'a>>) -> Vec<u8> {
+    let mut writer = Writer::default();
+    writer.copy(clocks, holds);
+    writer.bytes().to_vec()
 }
 
 /// The record for a key's value.
-pub fn copy_lock(key: Option<Key<'_>>, parcel: Option<&Parcel>) -> Vec<u8> {
+pub fn copy_lock(locked: Locked<'_>, key: Option<Key<'_>>, parcel: Option<&Parcel>) -> Vec<u8> {
     match parcel {
         Some(parcel) => parcel.record.clone(),
-        None => key
-            .and_then(|key| node::with(|node| node.copy(key)))
-            .unwrap_or_default(),
+        None => (key.and_then(|key| for_saving(locked, |node| node.copy(key))))
+            .unwrap_or_else(|| lock_record(Clock::new().both(), std::iter::empty())),
     }
 }
 
-pub fn load_lock(io: &Io) -> Result<Parcel> {
-    with_node(|node| {
+/// The node's record, the policies, each lock that has no key, and an empty string.
+pub fn copy_state(locked: Locked<'_>) -> Vec<Vec<u8>> {
+    let node = for_saving(locked, |node| node.node_record()).unwrap_or_else(|| {
+        let clocks = Clock::new().both();
+        Holdback::encode(clocks, Token(clocks.now.0), std::iter::empty())
+    });
+    let policies = for_saving(locked, |node| node.policy_sources()).unwrap_or_default();
+    let keyless = for_saving(locked, |node| {
+        let stored = |key: &KeyBuf| {
+            let name = [&key.db.0.to_le_bytes(), &*key.name].concat();
+            [name, node.copy(key.as_key())]
+        };
+        node.site.keys.evicted.keys().flat_map(stored).collect()
+    });
+    let mut parts = vec![node, policies.encode()];
+    parts.append(&mut keyless.unwrap_or_default());
+    parts.push(Vec::new());
+    parts
+}
+
+pub fn load_lock(io: &Input<'_>) -> Result<Parcel> {
+    with_node(io, |node| {
         let key = io.key().context("it has no key")?;
         let parcel = node.read_parcel(io)?;
         let steps = record::read_copy(&parcel.record, parcel.read_at)?;
@@ -64,7 +96,7 @@ pub fn load_lock(io: &Io) -> Result<Parcel> {
         if node.has_started && !node.loading.is_from_primary {
             let now = parcel.read_at.now;
             let highest = Token((now + RESTORED_TOKEN_LEAD).0).max(node.engine.token_reading(now));
-            let is_too_high = |step: &Step<fencepost_core::Hold<'_>>| matches!(step, Step::Put(hold) if highest < hold.lease.token);
+            let is_too_high = |step: &Step<Hold<'_>>| matches!(step, Step::Put(hold) if highest < hold.lease.token);
             ensure!(
                 !steps.iter().any(is_too_high),
                 "its token is far in the future"
@@ -75,8 +107,8 @@ pub fn load_lock(io: &Io) -> Result<Parcel> {
     })
 }
 
-pub fn load_state(io: &Io) -> Result<()> {
-    with_node(|node| {
+pub fn load_state(io: &Input<'_>) -> Result<()> {
+    with_node(io, |node| {
         let mut saved = Saved {
             node: Holdback::decode(&io.read()?, node.clock.both())?,
             policies: Sources::decode(&io.read()?)?,
@@ -103,12 +135,10 @@ pub fn load_state(io: &Io) -> Result<()> {
 
 impl Node {
     fn copy(&self, key: Key<'_>) -> Vec<u8> {
-        let mut writer = Writer::default();
-        writer.copy(self.clock.both(), self.engine.holds(key));
-        writer.bytes().to_vec()
+        lock_record(self.clock.both(), self.engine.holds(key))
     }
 
-    fn read_parcel(&self, io: &Io) -> Result<Parcel> {
+    fn read_parcel(&self, io: &Input<'_>) -> Result<Parcel> {
         Ok(Parcel {
             record: io.read()?,
             read_at: self.clock.both(),
@@ -119,17 +149,6 @@ impl Node {
         let clocks = self.clock.both();
         let holdbacks = self.engine.recovery().holdbacks().iter();
         Holdback::encode(clocks, self.engine.token_reading(clocks.now), holdbacks)
-    }
-
-    /// The node's record, the policies, each lock that has no key, and an empty string.
-    pub fn save_state(&mut self, io: &Io) {
-        io.write(&self.node_record());
-        io.write(&self.policy_sources().encode());
-        for key in self.site.keys.evicted.keys() {
-            io.write(&[&key.db.0.to_le_bytes(), &*key.name].concat());
-            io.write(&self.copy(key.as_key()));
-        }
-        io.write(&[]);
     }
 
     fn take_in(&mut self, saved: Saved) -> Result<()> {
@@ -187,7 +206,7 @@ impl Node {
         if swapped_in {
             self.flushed(None);
             if let Some(Err(error)) = saved.map(|saved| self.take_in(saved)) {
-                crate::ffi::warn(&format!("refused the stored state: {error}"));
+                ffi::warn(&format!("refused the stored state: {error}"));
             }
         }
         self.load_ended(ctx);
@@ -244,12 +263,7 @@ impl Node {
     }
 
     pub fn replicate_state(&self, ctx: Ctx<'_>, target: Target, kind: &str, record: &[u8]) {
-        ctx.replicate(
-            target,
-            STATE,
-            OwnedStr::new(kind.as_bytes()).as_str(),
-            record,
-        );
+        ctx.replicate(target, STATE, ctx.string(kind.as_bytes()).as_str(), record);
     }
 
     pub fn announce_soon(&mut self) {

@@ -43,7 +43,7 @@ fn commands_are_documented_and_declare_their_keys() {
             );
             let info = client.ok(["COMMAND", "INFO", name]);
             let (flags, key_specs) = (&info.items()[0].items()[2], &info.items()[0].items()[8]);
-            assert_eq!(key_specs.items().len(), 1, "{name}");
+            assert!(!key_specs.items().is_empty(), "{name}");
             let reads = ["LOCK.INFO", "LOCK.CHECK"].contains(&name);
             assert_eq!(texts(flags).contains(&"write".into()), !reads, "{name}");
         }

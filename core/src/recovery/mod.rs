@@ -4,6 +4,7 @@
 //! with the data that was loaded. Where they differ, a [`Holdback`] keeps the names closed.
 
 mod evidence;
+pub mod gossip;
 mod holdback;
 mod in_force;
 mod ledger;

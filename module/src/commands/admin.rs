@@ -61,6 +61,15 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
     let mut findings = Vec::new();
     let mut find = |applies: bool, finding: String| findings.extend(applies.then_some(finding));
 
+    if let Some(panic) = ffi::first_panic() {
+        find(
+            true,
+            format!(
+                "The module has stopped granting after an internal error: {panic}. Fail over, or restart this \
+             server, and report the error."
+            ),
+        );
+    }
     if node.is_primary {
         match settings::sync_replicas() {
             Some(0) => find(

@@ -7,7 +7,7 @@ use fencepost_core::{Hold, Key, Millis};
 use super::words::{Words, once};
 use super::{Call, Error, Outcome};
 use crate::clock::with_wall;
-use crate::ffi::Reply;
+use crate::ffi::{Reply, Str};
 use crate::keys::Missing;
 use crate::node::Node;
 
@@ -92,7 +92,7 @@ fn link(Link { name, blocker }: Link<'_>) -> Reply {
 }
 
 /// More than is kept may be asked for.
-fn read_count(words: &mut Words<'_>, kept: usize) -> Result<usize, Error> {
+fn read_count<'a>(words: &mut Words<'a, Str<'a>>, kept: usize) -> Result<usize, Error> {
     Ok((words.integer("COUNT", 1..=i64::MAX)? as usize).min(kept))
 }
 

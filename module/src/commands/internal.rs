@@ -1,7 +1,7 @@
 //! Commands that the module sends itself.
 
 use super::{Call, Error, Handler, Outcome};
-use crate::ffi::{self, Ctx, Keys, Reply, Str};
+use crate::ffi::{self, Ctx, Reply, Str};
 use crate::node::Node;
 
 pub fn apply(node: &mut Node, call: Call<'_>) -> Outcome {
@@ -34,8 +34,6 @@ fn replay(call: Call<'_>, apply: impl FnOnce() -> anyhow::Result<()>) -> Outcome
 pub struct Probe;
 
 impl Handler for Probe {
-    const KEYS: Keys = Keys::All;
-
     fn run(_: Ctx<'_>, _: &[Str<'_>]) -> Reply {
         Reply::OK
     }

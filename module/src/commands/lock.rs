@@ -9,16 +9,19 @@ use super::words::Words;
 use super::{Call, Error, Outcome};
 use crate::callers::grant_reply;
 use crate::effects::{Effects, Names, Opened};
-use crate::ffi::Reply;
+use crate::ffi::{CallError, Ctx, Reply, Str};
 use crate::keys::Missing;
 use crate::node::Node;
+use crate::slots::slot_of;
+
+type Args<'a> = Words<'a, Str<'a>>;
 
 /// Reads a command's one name and opens its key. `body` is the rest of the command.
 #[inline(always)]
 pub fn on_name<'a>(
     node: &mut Node,
     call: Call<'a>,
-    body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Words<'a>) -> Outcome,
+    body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Args<'a>) -> Outcome,
 ) -> Outcome {
     let mut words = Words(call.args);
     let (db, name) = (call.ctx.db(), words.name()?);
@@ -33,11 +36,17 @@ pub fn on_name<'a>(
 pub fn on_set<'a>(
     node: &mut Node,
     call: Call<'a>,
-    body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Words<'a>) -> Outcome,
+    body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Args<'a>) -> Outcome,
 ) -> Outcome {
     let mut words = Words(call.args);
     let (db, sorted) = (call.ctx.db(), words.names()?);
     node.require_primary()?;
+    if sorted.len() > 1 && call.ctx.flags().in_cluster() {
+        check_route(
+            call.ctx,
+            &sorted.clone().map(|(name, _)| name).collect::<Vec<_>>(),
+        )?;
+    }
     let mut spots = SmallVec::<[_; 4]>::with_capacity(sorted.len());
     let mut keys = SmallVec::<[_; 4]>::with_capacity(sorted.len());
     for (name, word) in sorted {
@@ -46,6 +55,22 @@ pub fn on_set<'a>(
     }
     let names = node.bring_into_step(call.now, &spots, &mut keys);
     body(node, call, names, words)
+}
+
+/// The server may have routed a set by its first name alone. During a slot move, that name can be
+/// here while another is held on the other node, and the set would give it a second holder.
+fn check_route(ctx: Ctx<'_>, names: &[&[u8]]) -> Result<(), Error> {
+    let refuse = |text: &str| Err(Error(text.into()));
+    // This comes first, since Valkey 9.1 refuses every probe after one that spanned slots.
+    let slot = slot_of(names[0]);
+    if names[1..].iter().any(|name| slot_of(name) != slot) {
+        return refuse("CROSSSLOT Keys in request don't hash to the same slot");
+    }
+    match ctx.probe(names) {
+        Ok(()) => Ok(()),
+        Err(CallError::NotLocal) => refuse("TRYAGAIN these names' slot is half moved"),
+        Err(CallError::Other) => refuse("TRYAGAIN this node cannot write these names now"),
+    }
 }
 
 impl Node {
@@ -109,12 +134,12 @@ pub fn acquire<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    words: Words<'a>,
+    words: Args<'a>,
 ) -> Outcome {
     let Call { ctx, now, .. } = call;
     let mut request = words.request()?;
     let spots = names.spots;
-    if matches!(request.patience, Patience::Wait(_)) && !ctx.flags().may_block() {
+    if matches!(request.patience, Patience::Wait(_)) && !ctx.may_block() {
         request.patience = Patience::Try;
     }
     // Redis counts an evicted key as memory freed, but a lock's comes back.
@@ -136,11 +161,12 @@ pub fn acquire<'a>(
     let callers = &mut node.site.callers;
     Ok(match acquired {
         Acquired::Granted(grant)
-            if callers.confirmations.are_needed() && ctx.flags().may_block() =>
+            if callers.confirmations.are_needed()
+                && let Some(client) = ctx.block() =>
         {
             let names = spots.iter().map(|spot| spot.key.name.into());
             (callers.confirmations).hold_grant(
-                ctx.block(),
+                client,
                 grant,
                 now,
                 (ctx.db(), names, request.owner),
@@ -153,8 +179,9 @@ pub fn acquire<'a>(
         }
         Acquired::NotGranted => Reply::Nil,
         Acquired::Waiting(waiter) => {
+            let client = ctx.block().expect("only a client that may block waits");
             node.engine
-                .attach(waiter, callers.park(ctx.block(), waiter, now));
+                .attach(waiter, callers.park(client, waiter, now));
             Reply::Later
         }
     })
@@ -165,7 +192,7 @@ pub fn renew<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Words<'a>,
+    mut words: Args<'a>,
 ) -> Outcome {
     let (spots, owner, token) = (names.spots, words.owner()?, words.token()?);
     let ttl = words
@@ -181,8 +208,10 @@ pub fn renew<'a>(
         &mut node.site.callers.confirmations,
     );
     confirmations.told(token);
-    if confirmations.are_needed() && call.ctx.flags().may_block() {
-        confirmations.hold(call.ctx.block(), reply, token, call.now);
+    if confirmations.are_needed()
+        && let Some(client) = call.ctx.block()
+    {
+        confirmations.hold(client, reply, token, call.now);
         return Ok(Reply::Later);
     }
     Ok(reply)
@@ -193,7 +222,7 @@ pub fn release<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Words<'a>,
+    mut words: Args<'a>,
 ) -> Outcome {
     let (spots, owner, token) = (names.spots, words.owner()?, words.token()?);
     words.end()?;
@@ -212,7 +241,7 @@ pub fn cancel<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Words<'a>,
+    mut words: Args<'a>,
 ) -> Outcome {
     let (key, owner) = (names.spots[0].key, words.owner()?);
     let token = node.decide(call, names, About::Name, |engine, effects| {
@@ -229,7 +258,7 @@ pub fn check<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Words<'a>,
+    mut words: Args<'a>,
 ) -> Outcome {
     let (spot, token) = (&names.spots[0], words.token()?);
     let left = node.decide(call, names, About::Grant, |engine, _| {
@@ -244,7 +273,7 @@ pub fn revoke<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Words<'a>,
+    mut words: Args<'a>,
 ) -> Outcome {
     let (key, token) = (names.spots[0].key, words.token()?);
     let revoked = node.decide(call, names, About::Name, |engine, effects| {

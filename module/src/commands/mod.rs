@@ -1,6 +1,7 @@
 //! How a command is described and called. `table.rs` lists them.
 
 mod admin;
+mod error;
 mod inspect;
 mod internal;
 mod lock;
@@ -11,8 +12,8 @@ use std::ffi::CStr;
 
 use fencepost_core::{Instant, Refusal};
 
+pub use self::error::Error;
 pub use self::table::{INTERNAL, PUBLIC};
-use self::words::Words;
 use crate::ffi::{Command, Ctx, Keys, Reply, Str};
 use crate::node::{self, Node};
 use crate::settings;
@@ -27,31 +28,23 @@ pub struct Call<'a> {
 }
 
 impl Node {
-    /// A writable replica must not decide anything either.
+    /// Whether this node may decide anything. A writable replica may not.
     #[inline]
     pub fn require_primary(&self) -> Result<(), Error> {
-        match self.is_primary {
-            true => Ok(()),
-            false => Err(Error("READONLY only a primary answers this command".into())),
+        if self.has_stopped() {
+            Err(Refusal::Stopped.into())
+        } else if self.is_uninstalling {
+            Err(Error::new("the module was loaded with `uninstall`"))
+        } else if !self.is_primary {
+            Err(Error("READONLY only a primary answers this command".into()))
+        } else {
+            Ok(())
         }
     }
-}
 
-/// The text of an error reply, with its prefix.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Error(pub String);
-
-impl Error {
-    #[cold]
-    pub fn new(cause: impl std::fmt::Display) -> Self {
-        Self(format!("ERR {cause}"))
-    }
-}
-
-impl From<Refusal> for Error {
-    #[cold]
-    fn from(refusal: Refusal) -> Self {
-        Self(refusal.to_string())
+    #[inline]
+    pub fn has_stopped(&self) -> bool {
+        crate::ffi::panic_count() > 0
     }
 }
 
@@ -59,8 +52,6 @@ pub type Outcome = Result<Reply, Error>;
 
 /// Redis gives a command's function no data of its own, so each command is a type.
 pub trait Handler {
-    const KEYS: Keys;
-
     fn run(ctx: Ctx<'_>, args: &[Str<'_>]) -> Reply;
 }
 
@@ -69,8 +60,6 @@ macro_rules! handler {
     ($keys:expr, $function:expr) => {{
         struct This;
         impl $crate::commands::Handler for This {
-            const KEYS: $crate::ffi::Keys = $keys;
-
             #[inline(always)]
             fn run(ctx: $crate::ffi::Ctx<'_>, args: &[$crate::ffi::Str<'_>]) -> $crate::ffi::Reply {
                 $crate::commands::run(ctx, args, $function)
@@ -109,13 +98,13 @@ pub fn run(
     function: impl FnOnce(&mut Node, Call<'_>) -> Outcome,
 ) -> Reply {
     let outcome = node::with(
+        ctx.locked(),
         #[inline(always)]
         |node| {
             node.ensure_started(ctx);
             node.engine.settings = settings::for_engine();
             let call = Call {
                 ctx,
-
                 now: node.now(),
                 args: &args[1..],
             };
@@ -127,11 +116,4 @@ pub fn run(
     let outcome =
         outcome.unwrap_or_else(|| Err(Error::new("lock commands cannot run inside one another")));
     outcome.unwrap_or_else(|Error(text)| Reply::Error(text))
-}
-
-/// Where the names of `LOCK.M... numkeys name...` are. Nowhere, if the count is bad.
-pub fn counted_key_positions(args: &[Str<'_>]) -> std::ops::Range<usize> {
-    2..2 + Words(args.get(1..).unwrap_or_default())
-        .counted()
-        .map_or(0, <[_]>::len)
 }

@@ -5,8 +5,8 @@ use std::ffi::CStr;
 use super::lock::{self, on_name, on_set};
 use super::{admin, command, handler, inspect, internal};
 use crate::ffi::Arg::{self, After, Integer, Key, OneOf, Optional, Repeated, Text, Word};
-use crate::ffi::{Command, Keys};
-use crate::{gate, policy, storage};
+use crate::ffi::{Command, Ctx, Entry, Keys};
+use crate::{policy, storage};
 
 const NAME: Arg = Key(c"name");
 const NUMKEYS: Arg = Integer(c"numkeys");
@@ -73,7 +73,7 @@ const fn container(
 ) -> Command {
     Command {
         subcommands,
-        ..command(name, summary, -2, "", "slow", (Keys::None, None))
+        ..command(name, summary, -2, "", "slow", (Keys::None, Entry::NONE))
     }
 }
 
@@ -273,7 +273,7 @@ pub const INTERNAL: &[Command] = &[
         handler!(Keys::None, internal::state),
     ),
     command(
-        gate::PROBE,
+        Ctx::PROBE,
         c"Internal: a write that does nothing.",
         -2,
         "write fast no-monitor no-slowlog",

@@ -4,17 +4,15 @@ use std::ops::RangeInclusive;
 
 use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, PERMITS, SET_NAMES, TOKENS};
 use fencepost_core::{Limit, Millis, Owner, Patience, Quoted, Request, Token};
-
 use smallvec::SmallVec;
 
-use super::Error;
-use crate::ffi::Str;
+use super::error::Error;
 
 /// As much of an argument as an error repeats.
 const ECHOED_BYTES: usize = 64;
 
-/// The arguments that are yet to be read. Tests have bytes where Redis has strings.
-pub struct Words<'a, W = Str<'a>>(pub &'a [W]);
+/// The arguments that are yet to be read. Each `W` is Redis's string, or a test's bytes.
+pub struct Words<'a, W>(pub &'a [W]);
 
 impl<'a, W: Copy + Into<&'a [u8]>> Words<'a, W> {
     #[inline(always)]
@@ -62,7 +60,7 @@ impl<'a, W: Copy + Into<&'a [u8]>> Words<'a, W> {
     }
 
     /// A count, and then that many words.
-    pub fn counted(&mut self) -> Result<&'a [W], Error> {
+    fn counted(&mut self) -> Result<&'a [W], Error> {
         let count = self.integer("numkeys", 1..=SET_NAMES as i64)? as usize;
         let words = self.0.split_off(..count);
         words.ok_or_else(|| Error::new("numkeys is greater than the number of arguments"))
@@ -71,7 +69,7 @@ impl<'a, W: Copy + Into<&'a [u8]>> Words<'a, W> {
     /// A set of names, sorted and each once, with the word that each was read from.
     pub fn names(
         &mut self,
-    ) -> Result<impl ExactSizeIterator<Item = (&'a [u8], W)> + use<'a, W>, Error> {
+    ) -> Result<impl ExactSizeIterator<Item = (&'a [u8], W)> + Clone + use<'a, W>, Error> {
         let words = self.counted()?;
         let mut names = SmallVec::<[_; 4]>::with_capacity(words.len());
         for &word in words {

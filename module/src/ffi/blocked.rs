@@ -18,10 +18,17 @@ pub struct Blocked {
 unsafe impl Send for Blocked {}
 
 impl Ctx<'_> {
-    /// Only inside a command whose flags say that it may block.
+    /// Whether this is a command whose client can wait, and has not been made to yet.
+    #[inline]
+    pub fn may_block(self) -> bool {
+        self.1.is_some_and(|is_blocked| !is_blocked.get()) && self.flags().may_block()
+    }
+
+    /// `None` unless it [may](Self::may_block).
     ///
     /// There is no server timeout: those run late, and on Redis 7.0 can lose a reply.
-    pub fn block(self) -> Blocked {
+    pub fn block(self) -> Option<Blocked> {
+        self.1.filter(|_| self.may_block())?.set(true);
         // SAFETY: the context is a live command's, and the callbacks agree on the private data.
         let handle = unsafe {
             let handle =
@@ -29,10 +36,10 @@ impl Ctx<'_> {
             api!(RedisModule_SetDisconnectCallback)(handle, Some(disconnected));
             handle
         };
-        Blocked {
+        Some(Blocked {
             handle,
             reply: None,
-        }
+        })
     }
 }
 
@@ -56,7 +63,7 @@ impl Drop for Blocked {
     }
 }
 
-extern "C" fn send_reply(
+unsafe extern "C" fn send_reply(
     ctx: *mut raw::RedisModuleCtx,
     _: *mut *mut raw::RedisModuleString,
     _: c_int,
@@ -69,14 +76,18 @@ extern "C" fn send_reply(
     OK
 }
 
-extern "C" fn free_reply(_: *mut raw::RedisModuleCtx, reply: *mut c_void) {
+unsafe extern "C" fn free_reply(_: *mut raw::RedisModuleCtx, reply: *mut c_void) {
     // SAFETY: Redis calls this once, with the box that `drop` made.
     drop(unsafe { Box::from_raw(reply.cast::<Reply>()) });
 }
 
-extern "C" fn disconnected(
+unsafe extern "C" fn disconnected(
     ctx: *mut raw::RedisModuleCtx,
     handle: *mut raw::RedisModuleBlockedClient,
 ) {
-    entry::dispatch(ctx, Event::HungUp(Caller(handle.addr())));
+    // SAFETY: Redis lends the context for this call.
+    entry::dispatch(
+        unsafe { Ctx::lent(ctx) },
+        Event::HungUp(Caller(handle.addr())),
+    );
 }

@@ -1,13 +1,14 @@
 //! Telling Redis about commands.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int};
 use std::ptr::{null, null_mut};
 
 use anyhow::{Result, ensure};
 use redis_module::raw;
 
-use super::{Ctx, OK, entry, guarded};
-use crate::commands::{self, Handler};
+use super::{Ctx, OK, Setup, entry, guarded};
+use crate::commands::Handler;
 
 /// Where a command's lock names are.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,7 +33,14 @@ pub enum Arg {
     Repeated(&'static Arg),
 }
 
-pub type Entry = raw::RedisModuleCmdFunc;
+/// What Redis calls for a command. Only [`Command::handled_by`] makes one.
+#[derive(Clone, Copy)]
+pub struct Entry(raw::RedisModuleCmdFunc);
+
+impl Entry {
+    /// For a command that only has subcommands.
+    pub const NONE: Self = Self(None);
+}
 
 pub struct Command {
     pub name: &'static CStr,
@@ -44,47 +52,32 @@ pub struct Command {
     pub categories: &'static str,
     pub keys: Keys,
     pub args: &'static [Arg],
-    /// From [`Command::handled_by`]. `None` if it only has subcommands.
     pub entry: Entry,
     pub subcommands: &'static [Command],
 }
 
 impl Command {
     pub const fn handled_by<H: Handler>() -> Entry {
-        Some(run::<H>)
+        Entry(Some(run::<H>))
     }
 }
 
-extern "C" fn run<H: Handler>(
+unsafe extern "C" fn run<H: Handler>(
     ctx: *mut raw::RedisModuleCtx,
     argv: *mut *mut raw::RedisModuleString,
     argc: c_int,
 ) -> c_int {
+    let is_blocked = Cell::new(false);
     // SAFETY: Redis lends the context and arguments for this call.
     let (ctx, args) = unsafe { (Ctx::lent(ctx), entry::arguments(argv, argc)) };
+    let ctx = Ctx(ctx.0, Some(&is_blocked));
     let reply = guarded(
         #[inline(always)]
-        || {
-            // Redis 7.0 and Valkey route by this question, and not by a key spec with a count.
-            // SAFETY: the context is live.
-            let asks_for_keys = || unsafe { api!(RedisModule_IsKeysPositionRequest)(ctx.0) } != 0;
-            if H::KEYS == Keys::Counted && asks_for_keys() {
-                for position in commands::counted_key_positions(args) {
-                    // SAFETY: the context is live, and the position is among the arguments.
-                    unsafe {
-                        api!(RedisModule_KeyAtPosWithFlags)(
-                            ctx.0,
-                            position as c_int,
-                            UPDATED_KEY as c_int,
-                        )
-                    };
-                }
-                return super::Reply::Later;
-            }
-            H::run(ctx, args)
-        },
+        || H::run(ctx, args),
     );
-    guarded(|| ctx.conclude(reply.unwrap_or_else(entry::internal_error)));
+    if !is_blocked.get() {
+        guarded(|| ctx.conclude(reply.unwrap_or_else(entry::internal_error)));
+    }
     OK
 }
 
@@ -92,11 +85,12 @@ const UPDATED_KEY: u32 =
     raw::REDISMODULE_CMD_KEY_RW | raw::REDISMODULE_CMD_KEY_ACCESS | raw::REDISMODULE_CMD_KEY_UPDATE;
 const READ_KEY: u32 = raw::REDISMODULE_CMD_KEY_RO | raw::REDISMODULE_CMD_KEY_ACCESS;
 
-impl Ctx<'_> {
+impl Setup<'_> {
     pub fn register_commands<'c>(self, commands: impl Iterator<Item = &'c Command>) -> Result<()> {
         // SAFETY: the context is live. Servers before Redis 7.4 lack the function.
         let has_category = unsafe {
-            raw::RedisModule_AddACLCategory.is_some_and(|add| add(self.0, c"lock".as_ptr()) == OK)
+            raw::RedisModule_AddACLCategory
+                .is_some_and(|add| add(self.ctx().0, c"lock".as_ptr()) == OK)
         };
         for command in commands {
             self.register(None, command, has_category)?;
@@ -108,13 +102,7 @@ impl Ctx<'_> {
     }
 
     fn register(self, parent: Option<&CStr>, command: &Command, has_category: bool) -> Result<()> {
-        let (first, last, step, more_flags) = match command.keys {
-            Keys::None => (0, 0, 0, ""),
-            Keys::First => (1, 1, 1, ""),
-            Keys::Counted => (0, 0, 0, " getkeys-api"),
-            Keys::All => (1, -1, 1, ""),
-        };
-        let flags = CString::new(format!("{}{more_flags}", command.flags))?;
+        let flags = CString::new(command.flags)?;
         let own_category = if has_category { " lock" } else { "" };
         let categories = CString::new(format!("{}{own_category}", command.categories))?;
         let full_name = match parent {
@@ -148,20 +136,22 @@ impl Ctx<'_> {
         // a zeroed entry. Redis 7.0 cannot set categories.
         unsafe {
             let (name, get) = (command.name.as_ptr(), api!(RedisModule_GetCommand));
+            // The key specs take their place.
+            let (first, last, step) = (0, 0, 0);
             let status = match parent {
                 Some(parent) => api!(RedisModule_CreateSubcommand)(
-                    get(self.0, parent.as_ptr()),
+                    get(self.ctx().0, parent.as_ptr()),
                     name,
-                    command.entry,
+                    command.entry.0,
                     flags.as_ptr(),
                     first,
                     last,
                     step,
                 ),
                 None => api!(RedisModule_CreateCommand)(
-                    self.0,
+                    self.ctx().0,
                     name,
-                    command.entry,
+                    command.entry.0,
                     flags.as_ptr(),
                     first,
                     last,
@@ -169,7 +159,7 @@ impl Ctx<'_> {
                 ),
             };
             ensure!(status == OK, "the server refused the command {full_name:?}");
-            let created = get(self.0, full_name.as_ptr());
+            let created = get(self.ctx().0, full_name.as_ptr());
             let described = api!(RedisModule_SetCommandInfo)(created, &info) == OK
                 && raw::RedisModule_SetCommandACLCategories
                     .is_none_or(|set| set(created, categories.as_ptr()) == OK);
@@ -182,28 +172,47 @@ impl Ctx<'_> {
     }
 }
 
-fn key_specs(command: &Command) -> [raw::RedisModuleCommandKeySpec; 2] {
-    // SAFETY: zero is valid for every field, and ends the list.
-    let mut specs: [raw::RedisModuleCommandKeySpec; 2] = unsafe { std::mem::zeroed() };
-    let spec = &mut specs[0];
-    spec.flags = if command.flags.contains("readonly") {
-        READ_KEY
-    } else {
-        UPDATED_KEY
-    }
-    .into();
-    spec.begin_search_type = raw::RedisModuleKeySpecBeginSearchType_REDISMODULE_KSPEC_BS_INDEX;
-    spec.bs.index.pos = 1;
-    if command.keys == Keys::Counted {
-        spec.find_keys_type = raw::RedisModuleKeySpecFindKeysType_REDISMODULE_KSPEC_FK_KEYNUM;
-        spec.fk.keynum.firstkey = 1;
-        spec.fk.keynum.keystep = 1;
-    } else {
+/// The list ends with a zeroed entry.
+///
+/// Redis 7.0 and Valkey check ACLs by a spec with a count, but route only by a range, or else by
+/// calling the module. Valkey makes that call on an I/O thread, where it races with the main thread
+/// and kills the server. So a set also has a range that routes by its first name, and the command
+/// checks that the others belong with it.
+fn key_specs(command: &Command) -> [raw::RedisModuleCommandKeySpec; 3] {
+    // SAFETY: zero is valid for every field.
+    let blank: raw::RedisModuleCommandKeySpec = unsafe { std::mem::zeroed() };
+    let starting_at = |position, flags: u32| {
+        let mut spec = blank;
+        spec.flags = flags.into();
+        spec.begin_search_type = raw::RedisModuleKeySpecBeginSearchType_REDISMODULE_KSPEC_BS_INDEX;
+        spec.bs.index.pos = position;
+        spec
+    };
+    let range = |position, last, flags| {
+        let mut spec = starting_at(position, flags);
         spec.find_keys_type = raw::RedisModuleKeySpecFindKeysType_REDISMODULE_KSPEC_FK_RANGE;
-        spec.fk.range.lastkey = if command.keys == Keys::All { -1 } else { 0 };
+        spec.fk.range.lastkey = last;
         spec.fk.range.keystep = 1;
+        spec
+    };
+    let access = match command.flags.contains("readonly") {
+        true => READ_KEY,
+        false => UPDATED_KEY,
+    };
+    match command.keys {
+        Keys::None => [blank; 3],
+        Keys::First => [range(1, 0, access), blank, blank],
+        Keys::All => [range(1, -1, access), blank, blank],
+        Keys::Counted => {
+            let mut counted = starting_at(1, access);
+            counted.find_keys_type =
+                raw::RedisModuleKeySpecFindKeysType_REDISMODULE_KSPEC_FK_KEYNUM;
+            counted.fk.keynum.firstkey = 1;
+            counted.fk.keynum.keystep = 1;
+            let route = range(2, 0, access | raw::REDISMODULE_CMD_KEY_NOT_KEY);
+            [counted, route, blank]
+        }
     }
-    specs
 }
 
 /// The result points into `lists`, which keeps it alive.

@@ -1,18 +1,22 @@
 //! What can be asked of Redis during one call from it.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_int, c_void};
 use std::io::ErrorKind;
-use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use fencepost_core::Db;
 use redis_module::raw;
 
-use super::{OwnedStr, Str, entry, one_line};
+use super::{Locked, OwnedStr, Str, entry, one_line};
 
 /// Valid for one callback, which is as long as `'a` lasts.
 #[derive(Clone, Copy)]
-pub struct Ctx<'a>(pub(super) *mut raw::RedisModuleCtx, PhantomData<&'a ()>);
+pub struct Ctx<'a>(
+    pub(super) *mut raw::RedisModuleCtx,
+    /// In a command, whether its client has been blocked.
+    pub(super) Option<&'a Cell<bool>>,
+);
 
 #[derive(Clone, Copy)]
 pub struct Flags(u32);
@@ -34,12 +38,13 @@ impl Flags {
     }
 
     #[inline]
-    pub fn may_block(self) -> bool {
-        !self.any(
-            raw::REDISMODULE_CTX_FLAGS_DENY_BLOCKING
-                | raw::REDISMODULE_CTX_FLAGS_LUA
-                | raw::REDISMODULE_CTX_FLAGS_MULTI,
-        )
+    fn in_transaction(self) -> bool {
+        self.any(raw::REDISMODULE_CTX_FLAGS_LUA | raw::REDISMODULE_CTX_FLAGS_MULTI)
+    }
+
+    #[inline]
+    pub(super) fn may_block(self) -> bool {
+        !self.in_transaction() && !self.any(raw::REDISMODULE_CTX_FLAGS_DENY_BLOCKING)
     }
 
     #[inline]
@@ -81,11 +86,20 @@ pub struct Timer(raw::RedisModuleTimerID);
 /// The id that Redis gives the client that replays the AOF.
 const AOF_CLIENT: u64 = u64::MAX;
 
-impl Ctx<'_> {
+impl<'a> Ctx<'a> {
+    /// A write command that does nothing, which the module must register.
+    pub const PROBE: &'static CStr = c"lock.probe";
+
     /// # Safety
-    /// The context must be one that Redis passed to the running callback.
+    /// Redis must have passed the context to the running callback, with its lock held.
     pub(super) unsafe fn lent(ctx: *mut raw::RedisModuleCtx) -> Self {
-        Self(ctx, PhantomData)
+        Self(ctx, None)
+    }
+
+    #[inline(always)]
+    pub fn locked(self) -> Locked<'a> {
+        // SAFETY: as `lent` was promised.
+        unsafe { Locked::assume() }
     }
 
     #[inline]
@@ -130,9 +144,23 @@ impl Ctx<'_> {
         unsafe { api!(RedisModule_DbSize)(self.0) as usize }
     }
 
+    /// Whether Redis would let a client write these names in the selected database.
+    pub fn probe(self, names: &[impl AsRef<[u8]>]) -> Result<(), CallError> {
+        // SAFETY: the command does nothing.
+        unsafe { self.call(Self::PROBE, names) }.map(drop)
+    }
+
+    pub fn cluster_nodes(self) -> Result<Vec<u8>, CallError> {
+        // SAFETY: the command only reads.
+        unsafe { self.call(c"CLUSTER", &["NODES"]) }
+    }
+
     /// Runs a command under the checks that a script's would meet, and gives its text, if any.
-    pub fn call(self, command: &CStr, args: &[impl AsRef<[u8]>]) -> Result<Vec<u8>, CallError> {
-        let owned: Vec<_> = args.iter().map(|arg| OwnedStr::new(arg.as_ref())).collect();
+    ///
+    /// # Safety
+    /// The command must change no key, since one may be open.
+    unsafe fn call(self, command: &CStr, args: &[impl AsRef<[u8]>]) -> Result<Vec<u8>, CallError> {
+        let owned: Vec<_> = args.iter().map(|arg| self.string(arg.as_ref())).collect();
         let args: Vec<_> = owned.iter().map(OwnedStr::as_str).collect();
         // SAFETY: "v" takes an array of strings and its length, and `Str` is a bare pointer. The
         // reply's bytes are copied before it is freed.
@@ -161,8 +189,19 @@ impl Ctx<'_> {
         }
     }
 
+    /// A panic stops only the module, where Redis's own assertion would stop the server. Redis
+    /// excuses a transaction that began the pause, and whatever it replays.
+    #[inline]
+    fn assert_unpaused(self) {
+        assert!(
+            !self.is_paused() || self.flags().in_transaction() || self.is_replayed(),
+            "a write was about to be replicated during a pause"
+        );
+    }
+
     #[inline]
     pub fn replicate(self, target: Target, command: &CStr, first: Str<'_>, second: &[u8]) {
+        self.assert_unpaused();
         // A means "not to the AOF", and R "not to replicas".
         let format = match target {
             Target::Both => c"sb",
@@ -186,7 +225,9 @@ impl Ctx<'_> {
     /// Passes on the running command as it came, and counts a change towards the next save.
     #[inline]
     pub fn replicate_verbatim(self) {
-        // SAFETY: the context is live.
+        assert!(self.1.is_some(), "no command is running");
+        self.assert_unpaused();
+        // SAFETY: the context is a live command's.
         unsafe { api!(RedisModule_ReplicateVerbatim)(self.0) };
     }
 

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use fencepost_core::{Db, Key};
 use redis_module::raw;
 
-use super::{Ctx, ERR, OK, Str, guarded, warn};
+use super::{ERR, Locked, OK, Setup, Str, guarded, warn};
 use crate::keys::Parcel;
 use crate::{node, storage};
 
@@ -21,7 +21,7 @@ static MADE_VALUES: AtomicUsize = AtomicUsize::new(0);
 static FREED_VALUES: AtomicUsize = AtomicUsize::new(0);
 static MARKER: u8 = 0;
 
-pub(super) fn register(ctx: Ctx<'_>, saves_node_state: bool) -> Result<()> {
+pub(super) fn register(setup: Setup<'_>, saves_node_state: bool) -> Result<()> {
     let mut methods = raw::RedisModuleTypeMethods {
         version: 4,
         rdb_load: Some(rdb_load),
@@ -37,8 +37,9 @@ pub(super) fn register(ctx: Ctx<'_>, saves_node_state: bool) -> Result<()> {
         ..unsafe { std::mem::zeroed() }
     };
     // SAFETY: the context is live, and Redis copies the methods.
-    let created =
-        unsafe { api!(RedisModule_CreateDataType)(ctx.0, NAME.as_ptr(), ENCODING, &mut methods) };
+    let created = unsafe {
+        api!(RedisModule_CreateDataType)(setup.ctx().0, NAME.as_ptr(), ENCODING, &mut methods)
+    };
     ensure!(!created.is_null(), "the server refused the data type");
     TYPE.store(created, Relaxed);
     Ok(())
@@ -86,33 +87,55 @@ pub(super) unsafe extern "C" fn free(value: *mut c_void) {
     }
 }
 
-/// A snapshot or an AOF that is being read or written.
-pub struct Io(*mut raw::RedisModuleIO);
+/// The key whose value is being read or written.
+///
+/// # Safety
+/// Redis must have lent the stream for `'a`.
+unsafe fn key_in<'a>(io: *mut raw::RedisModuleIO) -> Option<Key<'a>> {
+    // SAFETY: the stream is live, and so is its key's name, if it has one.
+    unsafe {
+        let db = u32::try_from(api!(RedisModule_GetDbIdFromIO)(io)).ok()?;
+        let name = api!(RedisModule_GetKeyNameFromIO)(io);
+        (!name.is_null()).then(|| Key {
+            db: Db(db),
+            name: Str::lent(name).bytes(),
+        })
+    }
+}
 
-impl Io {
-    /// The key whose value this is.
-    pub fn key(&self) -> Option<Key<'_>> {
-        // SAFETY: the stream is live, and so is its key's name, if it has one.
-        unsafe {
-            let db = u32::try_from(api!(RedisModule_GetDbIdFromIO)(self.0)).ok()?;
-            let name = api!(RedisModule_GetKeyNameFromIO)(self.0);
-            (!name.is_null()).then(|| Key {
-                db: Db(db),
-                name: Str::lent(name).bytes(),
-            })
-        }
+/// # Safety
+/// Redis must have lent the stream for writing.
+unsafe fn write(io: *mut raw::RedisModuleIO, bytes: &[u8]) {
+    // SAFETY: as the caller promises, and Redis copies the bytes.
+    unsafe { api!(RedisModule_SaveStringBuffer)(io, bytes.as_ptr().cast(), bytes.len()) }
+}
+
+/// A snapshot that is being read.
+pub struct Input<'a> {
+    io: *mut raw::RedisModuleIO,
+    pub locked: Locked<'a>,
+}
+
+impl Input<'_> {
+    /// # Safety
+    /// Redis must have lent the stream for reading, with its lock held.
+    unsafe fn lent(io: *mut raw::RedisModuleIO) -> Self {
+        // SAFETY: as the caller promises.
+        let locked = unsafe { Locked::assume() };
+        Self { io, locked }
     }
 
-    pub fn write(&self, bytes: &[u8]) {
-        // SAFETY: the stream is live, and Redis copies the bytes.
-        unsafe { api!(RedisModule_SaveStringBuffer)(self.0, bytes.as_ptr().cast(), bytes.len()) }
+    /// The key whose value this is.
+    pub fn key(&self) -> Option<Key<'_>> {
+        // SAFETY: the stream is live.
+        unsafe { key_in(self.io) }
     }
 
     pub fn read(&self) -> Result<Vec<u8>> {
         let mut len = 0;
         // SAFETY: the stream is live. Unless reading failed, the buffer has `len` bytes and is ours.
         unsafe {
-            let start = api!(RedisModule_LoadStringBuffer)(self.0, &mut len);
+            let start = api!(RedisModule_LoadStringBuffer)(self.io, &mut len);
             ensure!(!start.is_null(), "it is cut short");
             let bytes = std::slice::from_raw_parts(start.cast(), len).to_vec();
             api!(RedisModule_Free)(start.cast());
@@ -129,9 +152,11 @@ fn check_encoding(encoding: c_int) -> Result<()> {
     Ok(())
 }
 
-extern "C" fn rdb_load(io: *mut raw::RedisModuleIO, encoding: c_int) -> *mut c_void {
+unsafe extern "C" fn rdb_load(io: *mut raw::RedisModuleIO, encoding: c_int) -> *mut c_void {
+    // SAFETY: Redis lends the stream for this call.
+    let input = unsafe { Input::lent(io) };
     let load = || {
-        let parcel = check_encoding(encoding).and_then(|()| storage::load_lock(&Io(io)));
+        let parcel = check_encoding(encoding).and_then(|()| storage::load_lock(&input));
         parcel
             .inspect_err(|error| warn(&format!("refused a stored lock: {error}")))
             .ok()
@@ -144,13 +169,15 @@ extern "C" fn rdb_load(io: *mut raw::RedisModuleIO, encoding: c_int) -> *mut c_v
         })
 }
 
-extern "C" fn rdb_save(io: *mut raw::RedisModuleIO, value: *mut c_void) {
-    // SAFETY: Redis lends a value of this type.
-    let (io, parcel) = (Io(io), unsafe { parcel(value) });
-    guarded(|| io.write(&storage::copy_lock(io.key(), parcel)));
+unsafe extern "C" fn rdb_save(io: *mut raw::RedisModuleIO, value: *mut c_void) {
+    // SAFETY: Redis lends the stream and a value of this type.
+    guarded(|| unsafe {
+        let record = storage::copy_lock(Locked::assume(), key_in(io), parcel(value));
+        write(io, &record);
+    });
 }
 
-extern "C" fn aof_rewrite(
+unsafe extern "C" fn aof_rewrite(
     io: *mut raw::RedisModuleIO,
     name: *mut raw::RedisModuleString,
     value: *mut c_void,
@@ -158,7 +185,7 @@ extern "C" fn aof_rewrite(
     // SAFETY: Redis lends the stream, the name and a value of this type. "sb" takes a string, and
     // a buffer and its length.
     guarded(|| unsafe {
-        let record = storage::copy_lock(Io(io).key(), parcel(value));
+        let record = storage::copy_lock(Locked::assume(), key_in(io), parcel(value));
         let command = storage::APPLY.as_ptr();
         api!(RedisModule_EmitAOF)(
             io,
@@ -171,13 +198,20 @@ extern "C" fn aof_rewrite(
     });
 }
 
-extern "C" fn aux_save(io: *mut raw::RedisModuleIO, _when: c_int) {
-    guarded(|| node::with(|node| node.save_state(&Io(io))));
+unsafe extern "C" fn aux_save(io: *mut raw::RedisModuleIO, _when: c_int) {
+    // SAFETY: Redis lends the stream for this call.
+    guarded(|| unsafe {
+        for part in storage::copy_state(Locked::assume()) {
+            write(io, &part);
+        }
+    });
 }
 
-extern "C" fn aux_load(io: *mut raw::RedisModuleIO, encoding: c_int, _when: c_int) -> c_int {
+unsafe extern "C" fn aux_load(io: *mut raw::RedisModuleIO, encoding: c_int, _when: c_int) -> c_int {
+    // SAFETY: Redis lends the stream for this call.
+    let input = unsafe { Input::lent(io) };
     let load = || {
-        let loaded = check_encoding(encoding).and_then(|()| storage::load_state(&Io(io)));
+        let loaded = check_encoding(encoding).and_then(|()| storage::load_state(&input));
         loaded
             .inspect_err(|error| warn(&format!("refused the stored state: {error}")))
             .ok()
@@ -197,14 +231,26 @@ unsafe fn key_of<'a>(key: *mut raw::RedisModuleKeyOptCtx) -> Key<'a> {
     }
 }
 
-extern "C" fn mem_usage(key: *mut raw::RedisModuleKeyOptCtx, _: *const c_void, _: usize) -> usize {
-    // SAFETY: Redis lends the key context for this call.
-    let usage = || node::with(|node| node.engine.memory_bytes(unsafe { key_of(key) }));
+unsafe extern "C" fn mem_usage(
+    key: *mut raw::RedisModuleKeyOptCtx,
+    _: *const c_void,
+    _: usize,
+) -> usize {
+    // SAFETY: Redis has its lock, and lends the key context for this call.
+    let usage = || unsafe {
+        node::with(Locked::assume(), |node| {
+            node.engine.memory_bytes(key_of(key))
+        })
+    };
     guarded(usage).flatten().unwrap_or(0)
 }
 
 /// The module's own deletions find the node busy, and so are passed over.
-extern "C" fn unlink(key: *mut raw::RedisModuleKeyOptCtx, value: *const c_void) {
-    // SAFETY: Redis lends the key context and a value of this type for this call.
-    guarded(|| node::with(|node| unsafe { node.unlinked(key_of(key), parcel(value)) }));
+unsafe extern "C" fn unlink(key: *mut raw::RedisModuleKeyOptCtx, value: *const c_void) {
+    // SAFETY: Redis has its lock, and lends the key context and a value of this type for this call.
+    guarded(|| unsafe {
+        node::with(Locked::assume(), |node| {
+            node.unlinked(key_of(key), parcel(value))
+        })
+    });
 }

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use fencepost_core::{Caller, Db};
 use redis_module::raw;
 
-use super::{Ctx, ERR, OK, Reply, Str, datatype, guarded, one_line, warn};
+use super::{Ctx, ERR, Locked, OK, Reply, Str, datatype, guarded, one_line, panics, warn};
 use crate::node;
 
 /// The module's one type of cluster message.
@@ -16,6 +16,9 @@ pub(super) const GOSSIP: u8 = 1;
 
 /// Valkey refuses atomic slot migration unless every module sets this.
 const VALKEY_HANDLES_SLOT_MIGRATION: u32 = 1 << 5;
+
+/// Redis 7.0.5, as the module API gives it. Before that a module cannot read a key's expiry time.
+const OLDEST_SERVER: c_int = 0x07_00_05;
 
 static OPTIONS: AtomicU32 = AtomicU32::new(
     raw::REDISMODULE_OPTIONS_HANDLE_IO_ERRORS | raw::REDISMODULE_OPTIONS_HANDLE_REPL_ASYNC_LOAD,
@@ -37,6 +40,8 @@ pub enum Event<'a> {
     Demoted,
     ReplicasChanged,
     Forked,
+    /// By `CONFIG SET`, which has yet to answer.
+    Configured,
     Flushed(Option<Db>),
     Swapped(Db, Db),
     LoadStarted {
@@ -51,8 +56,12 @@ pub enum Event<'a> {
     ShuttingDown,
 }
 
+/// The context of `OnLoad`, the only time at which anything can be registered.
+#[derive(Clone, Copy)]
+pub struct Setup<'a>(Ctx<'a>);
+
 #[unsafe(no_mangle)]
-extern "C" fn RedisModule_OnLoad(
+unsafe extern "C" fn RedisModule_OnLoad(
     ctx: *mut raw::RedisModuleCtx,
     argv: *mut *mut raw::RedisModuleString,
     argc: c_int,
@@ -66,7 +75,8 @@ extern "C" fn RedisModule_OnLoad(
         (Ctx::lent(ctx), arguments(argv, argc))
     };
     let load = || {
-        crate::load(ctx, args)
+        panics::set_hook();
+        crate::load(Setup(ctx), args)
             .inspect_err(|error| warn(&format!("{error:#}")))
             .ok()
     };
@@ -88,13 +98,6 @@ pub(super) unsafe fn arguments<'a>(
 }
 
 impl Ctx<'_> {
-    pub fn require_redis_7(self) -> Result<()> {
-        // SAFETY: it copies a pointer that nothing writes after loading.
-        let configs = unsafe { raw::RedisModule_LoadConfigs };
-        ensure!(configs.is_some(), "the module needs Redis 7.0 or later");
-        Ok(())
-    }
-
     /// Whether closing a key counts as changing it.
     #[inline]
     pub(super) fn signal_on_close(self, signals: bool) {
@@ -108,21 +111,43 @@ impl Ctx<'_> {
             api!(RedisModule_SetModuleOptions)(self.0, (OPTIONS.load(Relaxed) | quiet) as c_int)
         };
     }
+}
+
+impl<'a> Setup<'a> {
+    pub fn ctx(self) -> Ctx<'a> {
+        self.0
+    }
+
+    /// It must come first, since an older server lacks functions that the rest calls.
+    pub fn require_supported_server(self) -> Result<()> {
+        // SAFETY: it only reads a constant. Servers before Redis 6.0.9 lack the function.
+        let version = unsafe { raw::RedisModule_GetServerVersion.map(|get| get()) };
+        let shown = version.map_or("6.0 or earlier".into(), |version| {
+            let [_, major, minor, patch] = version.to_be_bytes();
+            format!("{major}.{minor}.{patch}")
+        });
+        ensure!(
+            version >= Some(OLDEST_SERVER),
+            "this server is Redis {shown}, and the module needs Redis 7.0.5 or later, or Valkey"
+        );
+        Ok(())
+    }
 
     /// Registers the data type, and subscribes to every [`Event`].
     pub fn attach(self, saves_node_state: bool) -> Result<()> {
         datatype::register(self, saves_node_state)?;
-        if self.info(c"server").text("valkey_version").is_some() {
+        let ctx = self.ctx();
+        if ctx.info(c"server").text("valkey_version").is_some() {
             OPTIONS.fetch_or(VALKEY_HANDLES_SLOT_MIGRATION, Relaxed);
         }
-        self.signal_on_close(false);
+        ctx.signal_on_close(false);
         // SAFETY: the context is live, and each callback has the signature that Redis expects.
         unsafe {
-            api!(RedisModule_RegisterInfoFunc)(self.0, Some(info));
-            api!(RedisModule_RegisterClusterMessageReceiver)(self.0, GOSSIP, Some(gossip));
+            api!(RedisModule_RegisterInfoFunc)(ctx.0, Some(info));
+            api!(RedisModule_RegisterClusterMessageReceiver)(ctx.0, GOSSIP, Some(gossip));
             // Evictions alone: on Valkey, hearing of MOVE would leave its client in the wrong database.
             api!(RedisModule_SubscribeToKeyspaceEvents)(
-                self.0,
+                ctx.0,
                 raw::REDISMODULE_NOTIFY_EVICTED,
                 Some(evicted),
             );
@@ -136,11 +161,12 @@ impl Ctx<'_> {
                 raw::REDISMODULE_EVENT_SWAPDB,
                 raw::REDISMODULE_EVENT_LOADING,
                 raw::REDISMODULE_EVENT_REPL_ASYNC_LOAD,
+                raw::REDISMODULE_EVENT_CONFIG,
                 raw::REDISMODULE_EVENT_SHUTDOWN,
             ] {
                 let event = raw::RedisModuleEvent { id, dataver: 1 };
                 let status =
-                    api!(RedisModule_SubscribeToServerEvent)(self.0, event, Some(server_event));
+                    api!(RedisModule_SubscribeToServerEvent)(ctx.0, event, Some(server_event));
                 ensure!(status == OK, "the server lacks event {id}");
             }
         }
@@ -149,16 +175,15 @@ impl Ctx<'_> {
 }
 
 pub(super) fn internal_error() -> Reply {
-    Reply::Error("ERR internal error in fencepost; see the server's log".into())
+    Reply::Error(fencepost_core::Refusal::Stopped.to_string())
 }
 
 #[inline]
-pub(super) fn dispatch(ctx: *mut raw::RedisModuleCtx, event: Event<'_>) {
-    // SAFETY: every caller passes on the context that Redis gave it.
-    guarded(|| node::with(|node| node.handle(unsafe { Ctx::lent(ctx) }, event)));
+pub(super) fn dispatch(ctx: Ctx<'_>, event: Event<'_>) {
+    guarded(|| node::with(ctx.locked(), |node| node.handle(ctx, event)));
 }
 
-extern "C" fn server_event(
+unsafe extern "C" fn server_event(
     ctx: *mut raw::RedisModuleCtx,
     event: raw::RedisModuleEvent,
     sub: u64,
@@ -206,37 +231,41 @@ extern "C" fn server_event(
         (raw::REDISMODULE_EVENT_REPL_ASYNC_LOAD, _) => Event::SideLoadEnded {
             swapped_in: sub == raw::REDISMODULE_SUBEVENT_REPL_ASYNC_LOAD_COMPLETED,
         },
+        (raw::REDISMODULE_EVENT_CONFIG, _) => Event::Configured,
         (raw::REDISMODULE_EVENT_SHUTDOWN, _) => Event::ShuttingDown,
         _ => return,
     };
-    dispatch(ctx, event);
+    // SAFETY: Redis lends the context for this call.
+    dispatch(unsafe { Ctx::lent(ctx) }, event);
 }
 
-pub(super) extern "C" fn timer(ctx: *mut raw::RedisModuleCtx, _: *mut c_void) {
-    dispatch(ctx, Event::Timer);
+pub(super) unsafe extern "C" fn timer(ctx: *mut raw::RedisModuleCtx, _: *mut c_void) {
+    // SAFETY: Redis lends the context for this call.
+    dispatch(unsafe { Ctx::lent(ctx) }, Event::Timer);
 }
 
-extern "C" fn evicted(
+unsafe extern "C" fn evicted(
     ctx: *mut raw::RedisModuleCtx,
     _: c_int,
     _: *const c_char,
     name: *mut raw::RedisModuleString,
 ) -> c_int {
-    // SAFETY: Redis lends the name for this call.
-    dispatch(ctx, Event::Evicted(unsafe { Str::lent(name) }));
+    // SAFETY: Redis lends the context and the name for this call.
+    unsafe { dispatch(Ctx::lent(ctx), Event::Evicted(Str::lent(name))) };
     OK
 }
 
-extern "C" fn gossip(
+unsafe extern "C" fn gossip(
     ctx: *mut raw::RedisModuleCtx,
     sender: *const c_char,
     _: u8,
     start: *const u8,
     len: u32,
 ) {
-    // SAFETY: Redis lends a node's id, and `len` bytes, for this call.
-    let (sender, message) = unsafe {
+    // SAFETY: Redis lends the context, a node's id and `len` bytes for this call.
+    let (ctx, sender, message) = unsafe {
         (
+            Ctx::lent(ctx),
             std::slice::from_raw_parts(sender.cast(), raw::REDISMODULE_NODE_ID_LEN as usize),
             std::slice::from_raw_parts(start, len as usize),
         )
@@ -244,13 +273,19 @@ extern "C" fn gossip(
     dispatch(ctx, Event::Gossip { sender, message });
 }
 
-extern "C" fn info(info: *mut raw::RedisModuleInfoCtx, _for_crash_report: c_int) {
-    // SAFETY: Redis lends the context for this call, and copies each string.
+unsafe extern "C" fn info(info: *mut raw::RedisModuleInfoCtx, for_crash_report: c_int) {
+    if for_crash_report != 0 {
+        // That comes from whichever thread crashed, without Redis's lock.
+        return;
+    }
+    // SAFETY: Redis has its lock, lends the context for this call, and copies each string.
     guarded(|| unsafe {
         if api!(RedisModule_InfoAddSection)(info, c"".as_ptr()) != OK {
             return;
         }
-        for (name, value) in node::with(|node| node.info_fields()).unwrap_or_default() {
+        for (name, value) in
+            node::with(Locked::assume(), |node| node.info_fields()).unwrap_or_default()
+        {
             api!(RedisModule_InfoAddFieldCString)(
                 info,
                 one_line(name).as_ptr(),

@@ -1,12 +1,13 @@
 //! Keys of the module's type.
 
+use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use redis_module::raw;
 
 use super::datatype::{self, lock_type};
-use super::{Ctx, Str, guarded};
+use super::{Ctx, Serial, Str, guarded};
 use crate::keys::Parcel;
 
 pub enum Content<'a> {
@@ -31,19 +32,51 @@ const MODE: u32 = raw::REDISMODULE_READ
     | raw::REDISMODULE_OPEN_KEY_NONOTIFY
     | raw::REDISMODULE_OPEN_KEY_NOSTATS;
 
+/// The name of a key that is open.
+struct OpenName(*mut raw::RedisModuleString);
+
+// SAFETY: it is only ever read under Redis's lock.
+unsafe impl Send for OpenName {}
+
+impl OpenName {
+    fn bytes(&self) -> &[u8] {
+        // SAFETY: the handle keeps the name alive, and takes this out of `OPEN` before it is closed.
+        unsafe { Str::lent(self.0) }.bytes()
+    }
+}
+
+/// Sorted. Sets are opened and closed in that order, so nearly every change is at one end.
+static OPEN: Serial<VecDeque<OpenName>> = Serial::new(VecDeque::new());
+
 impl<'a> Ctx<'a> {
-    /// No key may be changed through one handle while another to it is open.
+    /// Panics if a key of this name is open already.
     #[inline]
     pub fn open(self, name: Str<'_>) -> OpenKey<'a> {
+        self.try_open(name).expect("a key is opened once")
+    }
+
+    /// `None` if a key of this name is open already. A handle keeps a pointer to the value, which
+    /// a change through a second handle would free.
+    #[inline]
+    pub fn try_open(self, name: Str<'_>) -> Option<OpenKey<'a>> {
+        // SAFETY: it copies a pointer that nothing writes after loading.
+        let open_key = unsafe { api!(RedisModule_OpenKey) };
+        let mut open = OPEN.enter(self.locked())?;
+        if open.back().is_none_or(|last| last.bytes() < name.bytes()) {
+            open.push_back(OpenName(name.0));
+        } else {
+            let place = open.binary_search_by_key(&name.bytes(), OpenName::bytes);
+            open.insert(place.err()?, OpenName(name.0));
+        }
         // SAFETY: both are live, and Redis keeps its own reference to the name. Opened for writing,
         // a missing key still gives a handle.
-        let key = unsafe { api!(RedisModule_OpenKey)(self.0, name.0, MODE as c_int) };
-        OpenKey {
+        let key = unsafe { open_key(self.0, name.0, MODE as c_int) };
+        Some(OpenKey {
             key,
             ctx: self,
             name: name.0,
             is_modified: false,
-        }
+        })
     }
 }
 
@@ -126,6 +159,11 @@ impl OpenKey<'_> {
 impl Drop for OpenKey<'_> {
     #[inline]
     fn drop(&mut self) {
+        if let Some(mut open) = OPEN.enter(self.ctx.locked())
+            && open.pop_front_if(|first| first.0 == self.name).is_none()
+        {
+            open.retain(|other| other.0 != self.name);
+        }
         // Closing can signal the change, and unlike `SignalModifiedKey` it needs no second lookup.
         if self.is_modified {
             self.ctx.signal_on_close(true);
@@ -152,7 +190,7 @@ impl Scan {
 
     /// Adds a few names of the module's keys, and says whether there is more to walk.
     pub fn step(&mut self, ctx: Ctx<'_>, names: &mut Vec<Vec<u8>>) -> bool {
-        extern "C" fn visit(
+        unsafe extern "C" fn visit(
             _: *mut raw::RedisModuleCtx,
             name: *mut raw::RedisModuleString,
             key: *mut raw::RedisModuleKey,

@@ -2,12 +2,16 @@
 //! which Redis calls the module.
 //!
 //! Redis calls in with its global lock held, one thread at a time. The exceptions are the data
-//! type's `free`, which touches nothing shared but a counter, and a forked child, which only
-//! reads. Every entry point catches panics.
+//! type's `free`, which touches nothing shared but a counter, a crash report, and a forked child,
+//! which only reads. Every entry point catches panics.
+//!
+//! A safe function here has no precondition: a type proves it, or the function checks it. Whatever
+//! takes a raw pointer from Redis is an `unsafe fn`, whose caller is Redis or the callback that it
+//! called, and whose pointers are those that the module API lends to that kind of callback.
 
 #![allow(unsafe_code)]
 
-/// A function of the module API. All but those that are probed for exist since Redis 7.0.
+/// A function of the module API. All but those that are probed for exist since Redis 7.0.5.
 macro_rules! api {
     ($name:ident) => {{ raw::$name }.expect(stringify!($name))};
 }
@@ -18,6 +22,7 @@ mod context;
 mod datatype;
 mod entry;
 mod key;
+mod panics;
 mod reply;
 mod serial;
 mod setting;
@@ -26,7 +31,6 @@ mod system;
 use std::ffi::{CStr, CString, c_int};
 use std::fs::File;
 use std::marker::PhantomData;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use memmap2::MmapMut;
 use redis_module::raw;
@@ -34,11 +38,12 @@ use redis_module::raw;
 pub use self::blocked::Blocked;
 pub use self::command::{Arg, Command, Entry, Keys};
 pub use self::context::{CallError, Ctx, Target, Timer};
-pub use self::datatype::{Io, live_values};
-pub use self::entry::Event;
+pub use self::datatype::{Input, live_values};
+pub use self::entry::{Event, Setup};
 pub use self::key::{Content, OpenKey, Scan};
+pub use self::panics::{first_panic, guarded, panic_count};
 pub use self::reply::Reply;
-pub use self::serial::Serial;
+pub use self::serial::{Locked, Serial};
 pub use self::setting::{Setting, Values};
 pub use self::system::monotonic_us;
 
@@ -80,22 +85,25 @@ impl<'a> From<Str<'a>> for &'a [u8] {
     }
 }
 
-/// A string of the module's own.
-pub struct OwnedStr(*mut raw::RedisModuleString);
+/// A string of the module's own. Redis may share it, so it is freed before the callback ends.
+pub struct OwnedStr<'a>(*mut raw::RedisModuleString, PhantomData<Locked<'a>>);
 
-impl OwnedStr {
-    pub fn new(bytes: &[u8]) -> Self {
-        let create = std::ptr::null_mut();
+impl<'a> Ctx<'a> {
+    pub fn string(self, bytes: &[u8]) -> OwnedStr<'a> {
+        let (start, no_context) = (bytes.as_ptr().cast(), std::ptr::null_mut());
         // SAFETY: Redis copies the bytes, and takes a null context to mean that we free the copy.
-        Self(unsafe { api!(RedisModule_CreateString)(create, bytes.as_ptr().cast(), bytes.len()) })
+        let string = unsafe { api!(RedisModule_CreateString)(no_context, start, bytes.len()) };
+        OwnedStr(string, PhantomData)
     }
+}
 
+impl OwnedStr<'_> {
     pub fn as_str(&self) -> Str<'_> {
         Str(self.0, PhantomData)
     }
 }
 
-impl Drop for OwnedStr {
+impl Drop for OwnedStr<'_> {
     fn drop(&mut self) {
         // SAFETY: this is our one reference. Whatever else keeps the string has its own.
         unsafe { api!(RedisModule_FreeString)(std::ptr::null_mut(), self.0) }
@@ -126,18 +134,6 @@ fn log(level: &CStr, message: &str) {
 /// No text can end a log line, an error reply or an INFO field early.
 fn one_line(text: &str) -> CString {
     CString::new(text.replace(char::is_control, " ")).unwrap_or_default()
-}
-
-/// Runs module code for Redis. A panic is logged and gives `None`.
-#[inline(always)]
-fn guarded<T>(work: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(work))
-        .inspect_err(|panic| {
-            let text = panic.downcast_ref::<String>().map(String::as_str);
-            let text = text.or(panic.downcast_ref::<&str>().copied());
-            warn(&format!("internal error: {}", text.unwrap_or("unknown")));
-        })
-        .ok()
 }
 
 /// Maps a file that this process has just made.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Result, ensure};
 use redis_module::raw;
 
-use super::{Ctx, OK};
+use super::{OK, Setup};
 
 /// A module config, whose value starts as its default.
 pub struct Setting {
@@ -20,10 +20,10 @@ pub enum Values {
     Between(i64, i64),
     YesOrNo,
     /// `auto`, which is -1, or a count up to this.
-    AutoOrUpTo(c_int),
+    AutoOrUpTo(u8),
 }
 
-impl Ctx<'_> {
+impl Setup<'_> {
     /// Registers the settings, and takes their values from the server's configuration.
     pub fn register_settings(self, settings: &[&'static Setting]) -> Result<()> {
         for &setting in settings {
@@ -33,7 +33,7 @@ impl Ctx<'_> {
             let status = unsafe {
                 match setting.values {
                     Values::Between(min, max) => api!(RedisModule_RegisterNumericConfig)(
-                        self.0,
+                        self.ctx().0,
                         name,
                         default,
                         0,
@@ -45,7 +45,7 @@ impl Ctx<'_> {
                         data,
                     ),
                     Values::YesOrNo => api!(RedisModule_RegisterBoolConfig)(
-                        self.0,
+                        self.ctx().0,
                         name,
                         default as c_int,
                         0,
@@ -55,12 +55,13 @@ impl Ctx<'_> {
                         data,
                     ),
                     Values::AutoOrUpTo(max) => {
+                        let max = c_int::from(max);
                         let numbers: Vec<_> = (-1..=max).collect();
                         let counts = (0..=max).map(|count| super::one_line(&count.to_string()));
                         let words: Vec<_> = [c"auto".into()].into_iter().chain(counts).collect();
                         let mut words: Vec<_> = words.iter().map(|word| word.as_ptr()).collect();
                         api!(RedisModule_RegisterEnumConfig)(
-                            self.0,
+                            self.ctx().0,
                             name,
                             default as c_int,
                             0,
@@ -82,19 +83,19 @@ impl Ctx<'_> {
             );
         }
         // SAFETY: the context is live.
-        let status = unsafe { api!(RedisModule_LoadConfigs)(self.0) };
+        let status = unsafe { api!(RedisModule_LoadConfigs)(self.ctx().0) };
         ensure!(status == OK, "a fencepost setting is invalid");
         Ok(())
     }
 }
 
-extern "C" fn get<T: TryFrom<i64> + Default>(_: *const c_char, setting: *mut c_void) -> T {
+unsafe extern "C" fn get<T: TryFrom<i64> + Default>(_: *const c_char, setting: *mut c_void) -> T {
     // SAFETY: the private data is a static setting.
     let setting = unsafe { &*setting.cast::<Setting>() };
     setting.value.load(Relaxed).try_into().unwrap_or_default()
 }
 
-extern "C" fn set<T: Into<i64>>(
+unsafe extern "C" fn set<T: Into<i64>>(
     _: *const c_char,
     value: T,
     setting: *mut c_void,

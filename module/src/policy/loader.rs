@@ -127,13 +127,12 @@ impl Node {
 
     pub(super) fn queue_policy_change(&mut self, call: Call<'_>, change: Change) -> Outcome {
         self.require_primary()?;
-        if !call.ctx.flags().may_block() {
-            return Err(Error::new("a policy cannot be loaded inside MULTI"));
-        }
         if self.loader.changes.len() >= QUEUED_CHANGES {
             return Err(Error::new("too many policies are waiting to be compiled"));
         }
-        self.loader.changes.push_back((call.ctx.block(), change));
+        let client = (call.ctx.block())
+            .ok_or_else(|| Error::new("a policy cannot be loaded inside MULTI"))?;
+        self.loader.changes.push_back((client, change));
         self.chores.do_soon();
         Ok(Reply::Later)
     }

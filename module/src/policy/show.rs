@@ -4,7 +4,7 @@ use fencepost_host::{CASE_SYNTAX, Case, Comparison, Difference, Loaded, Policies
 
 use crate::commands::words::Words;
 use crate::commands::{Call, Outcome};
-use crate::ffi::Reply;
+use crate::ffi::{Reply, Str};
 use crate::node::Node;
 
 pub fn info(node: &mut Node, _: Call<'_>) -> Outcome {
@@ -77,7 +77,7 @@ fn dissent(comparison: &Comparison) -> [(&'static str, Reply); 3] {
     ]
 }
 
-fn slot(words: &mut Words<'_>) -> Slot {
+fn slot<'a>(words: &mut Words<'a, Str<'a>>) -> Slot {
     let named = Slot::ALL.into_iter().find(|it| words.keyword(it.as_str()));
     named.unwrap_or(Slot::Active)
 }
