@@ -31,7 +31,8 @@ programs: setup build
 	cargo build $(CARGO_FLAGS)
 
 test: programs ## Run every test, on Redis 7.0, Redis 8.8 and Valkey 9.1
-	cargo test $(CARGO_FLAGS) --no-fail-fast
+	cargo test --profile checked --locked -p fencepost-core
+	cargo test $(CARGO_FLAGS) --exclude fencepost-core --no-fail-fast
 	clients/python/check.sh test
 	examples/orders/run.sh
 

@@ -10,6 +10,8 @@ pub const OWNER_BYTES: usize = 256;
 pub const SET_NAMES: usize = 1024;
 /// The largest `LIMIT`. Beyond it, `SHARED` says what is meant.
 pub const PERMITS: u32 = 100_000;
+/// The longest `QUEUE`. Nothing else frees the place of a client that has gone.
+pub const QUEUE_PATIENCE: Millis = Millis(600_000);
 /// Far more than a server is given, and few enough to index.
 pub const DATABASES: u32 = 1 << 20;
 /// Lua and JavaScript hold integers exactly only below this.
@@ -23,13 +25,23 @@ pub const RECONNECT_GRACE: Millis = Millis(2_000);
 /// Ended grants remembered, to tell a resent release from a lost lease.
 pub const ENDINGS: usize = 1 << 16;
 /// Steps of one deadlock search. A cycle too large to find still ends with its leases.
-pub const DEADLOCK_STEPS: usize = 10_000;
+pub const DEADLOCK_STEPS: usize = 3_000;
 /// Edges that one `DEADLOCK` error spells out.
 pub const DEADLOCK_EDGES: usize = 128;
-/// Expiries or hand-offs on one name in one step. The rest follow on the next turn.
-pub const BATCH: usize = 256;
+/// The text of one. Its edges may have very long names.
+pub const DEADLOCK_BYTES: usize = 32 << 10;
+/// Held locks that one request's names are compared with, in all. A policy's fuel ends sooner.
+pub const NESTING_STEPS: usize = 16_000;
 
-/// Parts of the lock table. Each is swept alone, so ten million locks stall nobody.
+/// The work after which a step takes on no more, in names: its own, and those that it ends or hands
+/// on. A set is never split, so a step does at most this and one set. The rest follows in the next.
+pub const STEP_WORK: usize = 256;
+/// What answering a blocked client counts for, since the server then writes to its socket.
+pub const ANSWER_WORK: usize = 2;
+/// Steps of a deadlock search that count as one name.
+pub const SEARCH_STEPS_PER_WORK: usize = 4;
+
+/// Parts of the lock table, and of the queues. Each grows and is swept alone, so ten million locks stall nobody.
 pub const SHARDS: usize = 1 << 10;
 /// Locks read at each tick to shorten the times in the recovery ledger: under a millisecond's work.
 pub const TIGHTENING_STEPS: usize = 5_000;
@@ -46,5 +58,11 @@ pub const RANKED_NAMES: usize = 128;
 pub const RANKED_FOR: Millis = Millis(600_000);
 /// Locks that one `LOCK.TOP BY hold` may look at.
 pub const RANKING_STEPS: usize = 20_000;
+/// Queues that one `LOCK.TOP` may look at, of each kind: the longest, the oldest and any.
+pub const RANKED_QUEUES: usize = 1_000;
 /// Holders, waiters and links of a chain that `LOCK.INFO` lists.
 pub const LISTED: usize = 100;
+/// Links that it lists in all, beyond each waiter's first.
+pub const LISTED_LINKS: usize = 200;
+/// Names of sets that it looks at in all, to find what they wait for.
+pub const LISTING_STEPS: usize = 2 * SET_NAMES;

@@ -1,10 +1,11 @@
 //! The holders of a name that has several, indexed so that no operation visits them all.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
 
-use hashbrown::HashMap;
+use hashbrown::DefaultHashBuilder;
 
-use crate::{Bytes, Hold, Instant, Lease, Limit, Owner, Token};
+use crate::{Hold, Instant, Lease, Limit, Owner, Token};
 
 /// The limits of those who take up room on a name.
 #[derive(Debug, Default)]
@@ -74,43 +75,52 @@ impl Load {
     }
 }
 
+/// Its indexes are trees, since a large hash table stalls the server when it doubles.
 #[derive(Debug)]
 pub struct Crowd {
     pub name: Box<[u8]>,
-    by_token: BTreeMap<Token, (Bytes, Lease)>,
-    by_owner: HashMap<Bytes, Token>,
+    by_token: BTreeMap<Token, (Box<[u8]>, Lease)>,
+    by_owner_hash: BTreeSet<(u64, Token)>,
     by_deadline: BTreeSet<(Instant, Token)>,
+    /// Only holds whose terms outlast their deadlines.
+    by_reopening: BTreeSet<(Instant, Token)>,
     occupants: Occupants,
+    hasher: DefaultHashBuilder,
 }
 
 impl Crowd {
     /// The first node of each index.
     pub const BASE_BYTES: usize = 1100;
-    /// The three indexes, measured with half-full nodes and a 36-byte owner.
+    /// The indexes, measured with half-full nodes and a 36-byte owner.
     pub const BYTES_PER_HOLDER: usize = 280;
 
     pub fn new(name: &[u8]) -> Self {
         Self {
             name: name.into(),
             by_token: BTreeMap::new(),
-            by_owner: HashMap::new(),
+            by_owner_hash: BTreeSet::new(),
             by_deadline: BTreeSet::new(),
+            by_reopening: BTreeSet::new(),
             occupants: Occupants::default(),
+            hasher: DefaultHashBuilder::default(),
         }
     }
 
     /// The crowd must have neither this owner nor this token.
     pub fn insert(&mut self, Hold { owner, lease }: Hold<'_>) {
-        let owner = Bytes::from(owner.0);
-        self.by_owner.insert(owner.clone(), lease.token);
-        self.by_token.insert(lease.token, (owner, lease));
+        (self.by_owner_hash).insert((self.hasher.hash_one(owner.0), lease.token));
+        self.by_token.insert(lease.token, (owner.0.into(), lease));
+        if lease.deadline < lease.reopens() {
+            self.by_reopening.insert((lease.reopens(), lease.token));
+        }
         self.by_deadline.insert((lease.deadline, lease.token));
         self.occupants.add(lease.limit);
     }
 
     pub fn remove(&mut self, token: Token) {
         if let Some((owner, lease)) = self.by_token.remove(&token) {
-            self.by_owner.remove(&owner);
+            (self.by_owner_hash).remove(&(self.hasher.hash_one(&*owner), token));
+            self.by_reopening.remove(&(lease.reopens(), token));
             self.by_deadline.remove(&(lease.deadline, token));
             self.occupants.remove(lease.limit);
         }
@@ -125,7 +135,11 @@ impl Crowd {
     }
 
     pub fn of(&self, owner: Owner<'_>) -> Option<Hold<'_>> {
-        self.with_token(*self.by_owner.get(owner.0)?)
+        let hash = self.hasher.hash_one(owner.0);
+        let alike = self.by_owner_hash.range((hash, Token(0))..);
+        (alike.take_while(|(other, _)| *other == hash))
+            .filter_map(|&(_, token)| self.with_token(token))
+            .find(|hold| hold.owner == owner)
     }
 
     pub fn first_to_end(&self) -> Option<Hold<'_>> {
@@ -136,13 +150,18 @@ impl Crowd {
         self.by_deadline.last().map_or(Instant(0), |last| last.0)
     }
 
+    pub fn reopens(&self) -> Instant {
+        let by_terms = self.by_reopening.last().map_or(Instant(0), |last| last.0);
+        by_terms.max(self.last_deadline())
+    }
+
     /// Oldest first.
     pub fn holds(&self) -> impl Iterator<Item = Hold<'_>> {
         self.by_token.values().map(as_hold)
     }
 }
 
-fn as_hold((owner, lease): &(Bytes, Lease)) -> Hold<'_> {
+fn as_hold((owner, lease): &(Box<[u8]>, Lease)) -> Hold<'_> {
     Hold {
         owner: Owner(owner),
         lease: *lease,

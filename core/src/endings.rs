@@ -76,13 +76,18 @@ impl Endings {
         let owner_hash = owner.map(|owner| self.hash(owner));
         let mut found = vec![None; spots.len()];
         let mut missing = spots.len();
+        let name_hashes = spots.iter().map(|spot| spot.stable_hash as u32);
+        let mut by_hash: Vec<(u32, usize)> = name_hashes.zip(0..).collect();
+        by_hash.sort_unstable();
         for entry in self.newest_first(token) {
             if entry.token != token || owner_hash.is_some_and(|hash| hash != entry.owner_hash) {
                 continue;
             }
-            for (spot, ending) in spots.iter().zip(&mut found) {
-                if spot.stable_hash as u32 == entry.name_hash && ending.is_none() {
-                    *ending = Some(entry.ending);
+            let first = by_hash.partition_point(|&(hash, _)| hash < entry.name_hash);
+            let alike = by_hash[first..].iter();
+            for &(_, index) in alike.take_while(|(hash, _)| *hash == entry.name_hash) {
+                if found[index].is_none() {
+                    found[index] = Some(entry.ending);
                     missing -= 1;
                 }
             }

@@ -56,14 +56,22 @@ impl Lease {
         self.revision == DOUBTED
     }
 
+    /// When the name is free again if the lease is left to run out. No other ending is later.
+    #[inline]
+    pub fn reopens(&self) -> Instant {
+        if self.limit == Limit::CLOSED {
+            return self.deadline;
+        }
+        (self.granted + self.terms.hold_min).max(self.deadline + self.terms.expiry_delay)
+    }
+
     /// What keeps the name closed after this lease, if its terms say so.
     #[inline]
     pub fn closure(&self, now: Instant, ending: Ending) -> Option<Self> {
-        let shortest = self.granted + self.terms.hold_min;
         let reopens = match ending {
             _ if self.limit == Limit::CLOSED || self.terms == Terms::default() => return None,
-            Ending::Released => shortest,
-            Ending::Expired => shortest.max(self.deadline + self.terms.expiry_delay),
+            Ending::Released => self.granted + self.terms.hold_min,
+            Ending::Expired => self.reopens(),
             Ending::Revoked | Ending::Withdrawn => return None,
         };
         (now < reopens).then(|| Self {

@@ -1,6 +1,7 @@
 //! The seam between the lock logic and the server that runs it.
 
 use crate::policy::Ending;
+use crate::recovery::SyncId;
 use crate::{Bytes, Db, Hold, Instant, Key, Millis, Owner, Refusal, Token};
 
 /// One blocked command. The server chooses the number.
@@ -15,6 +16,8 @@ pub struct Grant {
     pub at: Instant,
     /// False for a resend, whose token an earlier reply may have carried.
     pub is_new: bool,
+    /// Nobody may be told before this, or a power loss could free the name too soon.
+    pub awaits: Option<SyncId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,7 +56,7 @@ pub enum Admission {
 }
 
 pub trait Outside {
-    /// Asked before a hand-off that writes names other than the one being worked on.
+    /// Asked before each hand-off. A set's writes names other than the one being worked on.
     fn admit(&mut self, db: Db, names: &[Bytes]) -> Admission;
 
     fn changed(&mut self, key: Key<'_>, change: Change<'_>);

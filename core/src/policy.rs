@@ -79,7 +79,8 @@ pub enum Ending {
 
 /// An operator's rules. The provided methods are the behaviour with no policy.
 pub trait Policy {
-    /// Starts a budget of work, which the hooks called for one request of `names` names share.
+    /// Starts a budget of work, which all hooks share until the next call. `names` is how many the
+    /// command has.
     fn begin(&mut self, _names: usize) {}
 
     /// Changes whenever earlier places from [`on_queue`](Self::on_queue) stop being comparable

@@ -44,7 +44,7 @@ fn ledger_with(leases: usize) -> Vec<u8> {
     (0..leases).for_each(|index| {
         _ = acquire(&mut engine, START, &format!("held:{index}"), 60_000).unwrap()
     });
-    engine.ledger().bytes().to_vec()
+    engine.ledger().bytes()
 }
 
 /// A server that has lost all its data, a second later.
@@ -147,7 +147,7 @@ fn damaged_node_records_are_refused_or_harmless() {
         if let Ok((reading, holdbacks)) = Holdback::decode(&damage(&mut rng, NODE_1), clocks(START))
         {
             engine.observe_token(START, reading);
-            engine.forget_holdbacks(START);
+            engine.forget_holdbacks();
             holdbacks
                 .into_iter()
                 .for_each(|holdback| _ = engine.learn_holdback(START, holdback));
@@ -210,6 +210,6 @@ fn a_power_loss_holds_back_every_name_unless_the_stop_was_clean() {
     let mut stopped = support::engine(NoPolicy);
     stopped.tick(clocks(START));
     stopped.ledger().close();
-    let (mut engine, now) = restart(stopped.ledger().bytes(), b"another boot");
+    let (mut engine, now) = restart(&stopped.ledger().bytes(), b"another boot");
     assert!(acquire(&mut engine, now, "unrecorded", 1).is_some());
 }

@@ -118,7 +118,7 @@ impl Table {
             "renew" => text(
                 engine
                     .renew(now, &spots, (owner, token), ttl, out)
-                    .map(|left| left.0),
+                    .map(|grant| grant.ttl.0),
             ),
             "release" => text(
                 engine
@@ -127,7 +127,7 @@ impl Table {
             ),
             "check" => text(engine.check(now, &spots[0], token).map(|left| left.0)),
             "revoke" => text(Ok(engine
-                .revoke(now, key(names[0]), (token, Ending::Revoked), out)
+                .revoke(now, &spots, (token, Ending::Revoked), out)
                 .into())),
             "cancel" => engine
                 .cancel(now, key(names[0]), owner, out)

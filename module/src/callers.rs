@@ -3,9 +3,12 @@
 use fencepost_core::{Answer, Caller, Grant, Instant, WaiterId};
 use hashbrown::HashMap;
 
-use crate::confirm::Confirmations;
+use crate::confirm::{Confirmations, Untold};
 use crate::ffi::{Blocked, Reply};
 use crate::linger::Linger;
+
+/// Clients that one turn of the event loop unblocks outside commands. Redis then writes to each.
+pub const ANSWERS_PER_TURN: usize = 128;
 
 struct Parked {
     client: Blocked,
@@ -18,6 +21,8 @@ pub struct Callers {
     parked: HashMap<Caller, Parked>,
     pub confirmations: Confirmations,
     pub linger: Linger,
+    /// Since the start.
+    pub answered: usize,
 }
 
 impl Callers {
@@ -46,6 +51,7 @@ impl Callers {
         else {
             return;
         };
+        self.answered += 1;
         if let Answer::Granted { grant, names, .. } = answer {
             self.linger.handed_off(grant.at, &names[0]);
         }
@@ -55,18 +61,20 @@ impl Callers {
                 db,
                 names,
                 owner,
-            } if self.confirmations.are_needed() => {
-                self.confirmations.hold_grant(
-                    client,
-                    grant,
-                    arrived,
-                    (db, names.iter().cloned(), owner),
-                );
+            } if self.confirmations.must_wait(&grant) => {
+                let untold = || Untold::new(grant.token, db, names.to_vec(), owner);
+                (self.confirmations).hold(client, grant_reply(grant, arrived), grant, untold);
             }
             Answer::Granted { grant, .. } => client.answer(grant_reply(grant, arrived)),
             Answer::NotGranted => client.answer(Reply::Nil),
             Answer::Refused(why) => client.answer(Reply::Error(why.to_string())),
         }
+    }
+
+    /// Dropping a blocked client gives it an error. Says whether there may be more.
+    pub fn drop_some(&mut self) -> bool {
+        let parked = self.parked.extract_if(|_, _| true).take(ANSWERS_PER_TURN);
+        parked.count() > 0 || self.confirmations.drop_some()
     }
 
     pub fn shrink(&mut self) {

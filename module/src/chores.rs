@@ -1,17 +1,20 @@
-//! All work outside commands. Callbacks only leave notes; this runs from one timer and from cron,
-//! asks the gate before it writes, and stops after a millisecond.
+//! All work outside commands. Callbacks only leave notes; this runs from one timer, asks the gate
+//! before it writes, and begins no further step after half a millisecond.
 
 use fencepost_core::insight::Event;
 use fencepost_core::policy::Ending;
 use fencepost_core::{Db, Instant, Key, KeyBuf, Millis, Owner, Refusal};
 
+use crate::callers::ANSWERS_PER_TURN;
 use crate::effects::Effects;
 use crate::ffi::{self, Ctx, Timer};
 use crate::gate::{Gate, Gatekeeper, may_replicate};
 use crate::keys::Missing;
 use crate::node::Node;
 
-const SLICE: Millis = Millis(1);
+const SLICE_US: u64 = 500;
+/// How often to look whether a sync has ended.
+const SYNC_POLL: Millis = Millis(1);
 /// How soon to look again at work that could not be done.
 pub const RETRY: Millis = Millis(5);
 
@@ -26,6 +29,10 @@ pub struct Chores {
     overdue: Vec<KeyBuf>,
     /// Where the search for locks that have moved away goes on.
     next_part: usize,
+    /// Set by cron, and for as long as the sweep ends leases.
+    wants_routine: bool,
+    /// Chores take turns to go first, so that a long one starves none.
+    rounds: usize,
 }
 
 impl Chores {
@@ -33,9 +40,10 @@ impl Chores {
         self.due = Some(Instant(0));
     }
 
-    /// They then run at every turn of the event loop, and cron need not add a slice of its own.
-    pub fn is_behind(&self) -> bool {
-        self.due == Some(Instant(0))
+    /// Gives the routine chores a slice too.
+    pub fn do_all_soon(&mut self) {
+        self.wants_routine = true;
+        self.do_soon();
     }
 
     pub fn do_by(&mut self, at: Instant) {
@@ -55,16 +63,18 @@ impl Chores {
 }
 
 /// One run of the chores.
-struct Round<'a> {
-    ctx: Ctx<'a>,
+pub struct Round<'a> {
+    pub ctx: Ctx<'a>,
     gate: Gatekeeper,
-    /// Whether the sweep has ended any lease, and so deserves more than cron's share of time.
+    ends: Instant,
+    last_answer: usize,
+    /// Whether the sweep has leases that it can end, and so deserves more than cron's share of time.
     is_productive: bool,
 }
 
 impl Round<'_> {
     /// Selects the key's database too.
-    fn gate(&mut self, key: Key<'_>) -> Gate {
+    pub fn gate(&mut self, key: Key<'_>) -> Gate {
         self.ctx.select(key.db);
         self.gate.ask(self.ctx, key.name)
     }
@@ -84,7 +94,14 @@ impl Node {
     /// Sees to it that the event loop wakes for whatever is next due.
     #[inline]
     pub fn arm(&mut self, ctx: Ctx<'_>) {
-        let due = (self.engine.next_due())
+        if self.has_started && self.recovery_file.is_sync_due(self.engine.ledger()) {
+            self.chores.do_soon();
+        }
+        let waiters_due = match self.has_stopped() {
+            true => Instant::NEVER,
+            false => self.engine.next_due(),
+        };
+        let due = waiters_due
             .min(self.site.callers.confirmations.next_due())
             .min(self.chores.due.unwrap_or(Instant::NEVER));
         if due
@@ -116,49 +133,82 @@ impl Node {
     }
 
     pub fn do_chores(&mut self, ctx: Ctx<'_>) {
-        let mut now = self.now();
+        let now = self.now();
         self.chores.due = None;
-        self.site.callers.confirmations.time_out(now);
+        self.chores.rounds = self.chores.rounds.wrapping_add(1);
+        self.tend_confirmations(ctx, now);
         self.tend_policies(ctx);
         self.announce(ctx);
         self.tend_cluster(ctx);
 
-        let mut round = Round {
+        let round = &mut Round {
             ctx,
             gate: Gatekeeper::default(),
+            ends: Instant(now.0 + SLICE_US),
+            last_answer: self.site.callers.answered + ANSWERS_PER_TURN,
             is_productive: false,
         };
-        let urgent: [Chore; 4] = [
-            Self::clear_suspect,
-            Self::withdraw,
-            Self::time_out_waiter,
-            Self::serve_woken,
-        ];
-        let ends = now + SLICE;
-        let mut run = |node: &mut Self, round: &mut Round<'_>, chore: Chore| {
-            while chore(node, round, now) {
-                now = node.now();
-                if ends <= now {
-                    return true;
+        let urgent: &[Chore] = match self.has_stopped() {
+            true => &[Self::clear_suspect, Self::restore_evicted],
+            false => &[
+                Self::clear_suspect,
+                Self::withdraw,
+                Self::time_out_waiter,
+                Self::serve_woken,
+                Self::advance_recovery_end,
+                Self::restore_evicted,
+            ],
+        };
+        // Now and then the routine ones go first, or a steady queue would keep leases from ending.
+        let is_routines_turn = self.chores.wants_routine && self.chores.rounds.is_multiple_of(7);
+        let is_behind = is_routines_turn || !self.take_turns(round, urgent);
+        if is_behind {
+            self.chores.do_soon();
+        }
+        if (is_routines_turn || !is_behind) && std::mem::take(&mut self.chores.wants_routine) {
+            self.do_routine(round);
+        }
+    }
+
+    /// These never run out of places to look, so they get a slice at each cron, and more only
+    /// while the sweep ends leases.
+    fn do_routine(&mut self, round: &mut Round<'_>) {
+        if !self.take_turns(round, &[Self::sweep]) && round.is_productive {
+            self.chores.do_all_soon();
+        }
+        // Each takes a step even if the slice is over.
+        self.take_turns(round, &[Self::check_slot]);
+        self.take_turns(round, &[Self::forget_moved]);
+        self.take_turns(round, &[|node, round, _| node.scan_for_strays(round.ctx)]);
+    }
+
+    /// Says whether all of them are done.
+    fn take_turns(&mut self, round: &mut Round<'_>, chores: &[Chore]) -> bool {
+        let mut now = self.now();
+        let (later, first) = chores.split_at(self.chores.rounds % chores.len());
+        for chore in first.iter().chain(later) {
+            while chore(self, round, now) {
+                now = self.now();
+                if round.ends <= now || round.last_answer <= self.site.callers.answered {
+                    return false;
                 }
             }
-            false
-        };
-        let mut has_more = false;
-        for chore in urgent {
-            has_more |= run(self, &mut round, chore);
         }
-        has_more |= !self.site.keys.evicted.is_empty()
-            && self.has_room_for_keys(ctx)
-            && run(self, &mut round, Self::restore_evicted);
-        has_more |= run(self, &mut round, Self::sweep) && round.is_productive;
-        run(self, &mut round, Self::check_slot);
-        run(self, &mut round, Self::forget_moved);
-        run(self, &mut round, |node, round, _| {
-            node.scan_for_strays(round.ctx)
-        });
-        if has_more {
-            self.chores.do_soon();
+        true
+    }
+
+    fn tend_confirmations(&mut self, ctx: Ctx<'_>, now: Instant) {
+        let (file, ledger) = (&mut self.recovery_file, self.engine.ledger());
+        if self.has_started {
+            file.tend(ctx.locked(), now, ledger);
+        }
+        let confirmations = &mut self.site.callers.confirmations;
+        if confirmations.after_sync(&ledger.disk, now) {
+            return self.chores.do_soon();
+        }
+        confirmations.time_out(now, file.problem());
+        if file.is_syncing() {
+            self.chores.do_by(now + SYNC_POLL);
         }
     }
 
@@ -187,21 +237,20 @@ impl Node {
             })
         };
         if keys().any(|key| round.gate(key) == Gate::Shut) {
-            self.site.callers.confirmations.postpone_withdrawal(untold);
+            self.site.callers.confirmations.withdraw_soon(untold);
             self.chores.do_by(now + RETRY);
             return false;
         }
+        let mut spots = Vec::new();
         for key in keys() {
             if round.gate(key) == Gate::Open
-                && self
-                    .reconcile_name(round.ctx, now, key, Missing::Deleted)
-                    .is_ok()
+                && (self.reconcile_name(round.ctx, now, key, Missing::Deleted)).is_ok()
             {
-                let mut effects = Effects::in_background(round.ctx, &mut self.site, now);
-                self.engine
-                    .revoke(now, key, (untold.token, Ending::Withdrawn), &mut effects);
+                spots.push(self.engine.spot(key));
             }
         }
+        let effects = &mut Effects::in_background(round.ctx, &mut self.site, now);
+        (self.engine).revoke(now, &spots, (untold.token, Ending::Withdrawn), effects);
         if let Some(key) = keys().next() {
             let detail = format!("token {} was withdrawn", untold.token.0);
             self.engine
@@ -231,12 +280,12 @@ impl Node {
         let exists = self.reconcile_name(round.ctx, now, key, round.missing(gate));
         let effects = &mut Effects::in_background(round.ctx, &mut self.site, now);
         match (gate, exists) {
-            (Gate::Elsewhere, _) => self
-                .engine
-                .turn_away(now, Some(key), &Refusal::Moved, effects),
-            (_, Err(why)) => self.engine.turn_away(now, Some(key), &why, effects),
-            (Gate::Shut, _) => self.engine.postpone(now, key),
+            _ if gate == Gate::Elsewhere || !self.is_primary => {
+                self.engine.turn_away(now, key, &Refusal::Moved, effects);
+            }
+            (_, Err(why)) => self.engine.turn_away(now, key, &why, effects),
             (Gate::Open, _) => self.engine.settle(now, key, effects),
+            _ => self.engine.postpone(now, key),
         }
         gate
     }
@@ -249,13 +298,16 @@ impl Node {
     }
 
     fn restore_evicted(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
+        if self.site.keys.evicted.is_empty() || !self.has_room_for_keys(round.ctx) {
+            return false;
+        }
         let batch: Vec<_> = self.site.keys.evicted.keys().take(64).cloned().collect();
         for key in &batch {
             round.ctx.select(key.db);
             _ = self.reconcile_name(round.ctx, now, key.as_key(), Missing::Deleted);
             self.rewrite(round.ctx, key.as_key());
         }
-        !self.site.keys.evicted.is_empty() && self.has_room_for_keys(round.ctx)
+        true
     }
 
     fn sweep(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
@@ -263,6 +315,8 @@ impl Node {
             let found = self.engine.sweep(now);
             let has_more = found.is_some();
             self.chores.overdue = found.unwrap_or_default();
+            let first = self.chores.overdue.last();
+            round.is_productive |= first.is_some_and(|key| round.gate(key.as_key()) == Gate::Open);
             return has_more;
         };
         let key = overdue.as_key();
@@ -308,9 +362,14 @@ impl Node {
         true
     }
 
-    /// Nothing announces that a slot has moved, so a cluster node looks at each awaited name.
+    /// Nothing announces that a slot has moved, so a cluster node looks at each waiter's.
     fn check_slot(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
-        let Some(awaited) = self.cluster.unchecked.pop() else {
+        if !round.ctx.flags().in_cluster() || self.has_stopped() {
+            return false;
+        }
+        let next = self.engine.waiter_after(self.cluster.last_checked);
+        self.cluster.last_checked = next.as_ref().map(|(id, _)| *id);
+        let Some((_, awaited)) = next else {
             return false;
         };
         if round.gate(awaited.as_key()) == Gate::Elsewhere {

@@ -11,7 +11,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use fencepost_core::recovery::gossip::{IMPORTING, Unsettled, decode, encode};
 use fencepost_core::recovery::{Cause, Holdback, Partitions};
-use fencepost_core::{Instant, Key, KeyBuf, Millis};
+use fencepost_core::{Instant, Key, Millis, WaiterId};
 
 use crate::ffi::Ctx;
 use crate::node::Node;
@@ -26,8 +26,8 @@ const ARRIVAL_PAUSE: Millis = Millis(2);
 
 #[derive(Default)]
 pub struct Cluster {
-    /// Awaited names that this round of checks has not reached.
-    pub unchecked: Vec<KeyBuf>,
+    /// The last waiter whose slot was found to be still here.
+    pub last_checked: Option<WaiterId>,
     /// Set once the server is known to be a primary in a cluster.
     is_primary: bool,
     next_gossip: Instant,
@@ -50,12 +50,6 @@ pub fn unique_id() -> u64 {
 }
 
 impl Node {
-    pub fn check_slots_soon(&mut self, ctx: Ctx<'_>) {
-        if ctx.flags().in_cluster() && self.cluster.unchecked.is_empty() {
-            self.cluster.unchecked = self.engine.awaited_names().cloned().collect();
-        }
-    }
-
     /// A lock has come from another node, by a command whose reply waited for no replica.
     pub fn note_arrival(&mut self, key: Key<'_>) {
         let is_at_risk = self.cluster.is_primary && self.site.callers.confirmations.are_needed();
@@ -89,8 +83,7 @@ impl Node {
         };
         self.cluster.next_gossip = clocks.now + Millis(GOSSIP_PAUSE_MS * ctx.cluster_size() as u32);
         self.cluster.is_primary = shard.primary.is_none();
-        self.engine
-            .serve_partitions(clocks.now, Some(shard.served()));
+        self.engine.serve_partitions(Some(shard.served()));
         if let Some(primary) = shard.primary {
             self.cluster.followed = primary.into();
             return self.cluster.arrivals.clear();

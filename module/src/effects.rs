@@ -122,10 +122,10 @@ impl<'a, 'k> Effects<'a, 'k> {
         self.has_written = true;
     }
 
-    fn opened(&self, name: &[u8]) -> Option<&OpenKey<'k>> {
+    /// The key of a name that is open.
+    fn opened(&self, name: &[u8]) -> Option<&Opened<'k>> {
         let own = (self.names.spots).binary_search_by(|spot| spot.key.name.cmp(name));
-        let opened = own.map_or(self.other.as_ref(), |index| self.names.keys.get(index));
-        opened.map(|opened| &opened.key)
+        own.map_or(self.other.as_ref(), |index| self.names.keys.get(index))
     }
 
     #[inline(never)]
@@ -169,6 +169,13 @@ impl Drop for Effects<'_, '_> {
 
 impl Outside for Effects<'_, '_> {
     fn admit(&mut self, _: Db, names: &[Bytes]) -> Admission {
+        if let [name] = names {
+            // A grant would overwrite the key. Outside a command, the chores have looked already.
+            return match self.opened(name).is_some_and(|it| it.is_other_type) {
+                true => Admission::Never(Refusal::WrongType),
+                false => Admission::Now,
+            };
+        }
         if !self.site.keys.suspects.is_empty() {
             // One of the names may have been deleted or restored, which the chores are about to see.
             return Admission::Later;
@@ -184,7 +191,7 @@ impl Outside for Effects<'_, '_> {
             let unopened = self.ctx.try_open(name.as_str());
             let key = unopened
                 .as_ref()
-                .or_else(|| self.opened(name.as_str().bytes()));
+                .or_else(|| Some(&self.opened(name.as_str().bytes())?.key));
             match key.map_or(Content::Nothing, OpenKey::content) {
                 Content::Nothing | Content::Marker => {}
                 Content::Parcel(_) => return Admission::Later,

@@ -1,8 +1,7 @@
 //! What each of the server's events means for the module.
 
-use fencepost_core::{Db, Refusal};
+use fencepost_core::Db;
 
-use crate::effects::Effects;
 use crate::ffi::{Ctx, Event};
 use crate::node::Node;
 use crate::settings;
@@ -30,7 +29,7 @@ impl Node {
             Event::Evicted(name) => self.evicted(ctx, name),
             Event::Gossip { sender, message } => self.hear_gossip(ctx, sender, message),
             Event::Promoted => self.promoted(ctx),
-            Event::Demoted => self.demoted(ctx),
+            Event::Demoted => self.demoted(),
             Event::ReplicasChanged => {
                 replicas.may_be_online = true;
                 replicas.may_be_heard = true;
@@ -45,22 +44,34 @@ impl Node {
             }
             Event::Flushed(db) => self.flushed(db),
             Event::Swapped(first, second) => {
-                self.engine.swap(self.now(), first, second);
+                self.engine.swap(first, second);
                 self.site.keys.swap(first, second);
             }
             Event::LoadStarted { from_primary } => self.loading.is_from_primary = from_primary,
             Event::LoadEnded => self.load_ended(ctx),
             Event::SideLoadStarted => self.side_load_started(),
             Event::SideLoadEnded { swapped_in } => self.side_load_ended(ctx, swapped_in),
-            Event::Configured => {}
-            Event::ShuttingDown => self.recovery_file.close(self.engine.ledger()),
+            // Until the start, the file still has the last run's leases, and stays where it is.
+            Event::Configured | Event::ShuttingDown if !self.has_started => {}
+            Event::Configured => {
+                let now = self.now();
+                (self.recovery_file).reconfigured(ctx, now, self.engine.ledger());
+            }
+            Event::ShuttingDown => {
+                self.account_for_panics();
+                self.recovery_file.close(ctx.locked(), self.engine.ledger());
+            }
         }
         self.arm_if_asleep(ctx);
     }
 
     #[inline]
     fn before_sleep(&mut self, ctx: Ctx<'_>) {
+        if self.has_stopped() {
+            self.let_clients_go(ctx);
+        }
         self.ensure_started(ctx);
+        self.sync_patience_ends = None;
         if !self.site.keys.delivered.is_empty() {
             self.adopt_delivered(ctx);
         }
@@ -68,9 +79,6 @@ impl Node {
             .callers
             .confirmations
             .before_sleep(ctx, || self.clock.now());
-        if self.engine.ledger().take_sync_request() {
-            self.recovery_file.sync_soon();
-        }
         self.arm(ctx);
         if self
             .site
@@ -87,38 +95,33 @@ impl Node {
         if !self.has_started {
             return;
         }
+        self.account_for_panics();
         self.engine.settings = settings::for_engine();
         self.engine.tick(self.clock.both());
         self.site.callers.shrink();
         self.site.callers.confirmations.replicas.wants_poll = true;
-        self.check_slots_soon(ctx);
         self.chores.stop_timer(ctx);
-        if !self.chores.is_behind() {
-            self.do_chores(ctx);
-        }
+        self.chores.do_all_soon();
     }
 
     fn promoted(&mut self, ctx: Ctx<'_>) {
         self.is_primary = true;
         self.engine.take_over(self.now());
         self.site.callers.confirmations.replicas = Default::default();
-        self.finish_loading_policies();
         self.take_over_slots(ctx);
         self.announce_soon();
     }
 
-    fn demoted(&mut self, ctx: Ctx<'_>) {
+    /// The chores then turn each waiter away.
+    fn demoted(&mut self) {
         self.is_primary = false;
-        let now = self.now();
         self.site.callers.confirmations.abandon();
-        let mut effects = Effects::in_background(ctx, &mut self.site, now);
-        self.engine
-            .turn_away(now, None, &Refusal::Moved, &mut effects);
+        self.engine.wake_all();
     }
 
     pub fn flushed(&mut self, db: Option<Db>) {
         let before = self.engine.lock_count();
-        let locks = self.engine.flush(self.now(), db);
+        let locks = self.engine.flush(db);
         if before - self.engine.lock_count() > FREED_INLINE {
             // If no thread can start, the closure is dropped here, which frees them too.
             _ = std::thread::Builder::new().spawn(move || drop(locks));

@@ -3,7 +3,7 @@
 //! Redis checks a command before it runs: role, pause, replica count, slot. Timers and callbacks
 //! skip those checks, so they ask here.
 
-use crate::ffi::{CallError, Ctx};
+use crate::ffi::{self, CallError, Ctx};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Gate {
@@ -21,7 +21,7 @@ pub fn may_replicate(ctx: Ctx<'_>) -> bool {
 
 /// For names in the selected database.
 pub fn gate(ctx: Ctx<'_>, names: &[impl AsRef<[u8]>]) -> Gate {
-    if !may_replicate(ctx) {
+    if !may_replicate(ctx) || ffi::panic_count() > 0 {
         return Gate::Shut;
     }
     match ctx.probe(names) {

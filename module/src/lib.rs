@@ -18,6 +18,7 @@ mod recovery;
 mod replicas;
 mod settings;
 mod slots;
+mod stop;
 mod storage;
 
 use anyhow::{Result, bail};

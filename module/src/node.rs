@@ -2,7 +2,8 @@
 
 use anyhow::Result;
 use fencepost_core::record::Writer;
-use fencepost_core::{Engine, Instant};
+use fencepost_core::recovery::Evidence;
+use fencepost_core::{Engine, Instant, Token};
 use fencepost_host::Policies;
 
 use crate::callers::Callers;
@@ -12,8 +13,9 @@ use crate::cluster::Cluster;
 use crate::ffi::{Ctx, Locked, Serial};
 use crate::keys::Keys;
 use crate::policy::Loader;
-use crate::recovery::RecoveryFile;
+use crate::recovery::{RecoveryEnd, RecoveryFile};
 use crate::slots;
+use crate::stop::Distrust;
 use crate::storage::Loading;
 
 pub struct Node {
@@ -25,6 +27,14 @@ pub struct Node {
     pub loading: Loading,
     pub cluster: Cluster,
     pub recovery_file: RecoveryFile,
+    /// What the last run's file said, until the data has been loaded.
+    pub evidence: Option<Evidence>,
+    /// The id of the holdback from this restart, and the last run's token ceiling.
+    pub own_holdback: Option<(u64, Token)>,
+    pub recovery_end: Option<RecoveryEnd>,
+    /// Once a command of this turn of the event loop has waited for the disk.
+    pub sync_patience_ends: Option<Instant>,
+    pub distrust: Distrust,
     /// The data is loaded, and has been compared with the recovery file.
     pub has_started: bool,
     /// As of the last change of role. Asking Redis would add 2% to every command.
@@ -46,7 +56,7 @@ static NODE: Serial<Option<Node>> = Serial::new(None);
 impl Node {
     pub fn new(ctx: Ctx<'_>, is_uninstalling: bool) -> Result<Self> {
         let clock = Clock::new();
-        let (recovery_file, ledger) = RecoveryFile::open(ctx, clock.both())?;
+        let (recovery_file, ledger, evidence) = RecoveryFile::open(ctx, clock.both())?;
         Ok(Self {
             engine: Engine::new(Policies::default(), ledger, slots::slot_of),
             site: Site::default(),
@@ -56,6 +66,11 @@ impl Node {
             loading: Loading::default(),
             cluster: Cluster::default(),
             recovery_file,
+            evidence,
+            own_holdback: None,
+            recovery_end: None,
+            sync_patience_ends: None,
+            distrust: Distrust::default(),
             has_started: false,
             is_primary: false,
             is_uninstalling,

@@ -145,7 +145,8 @@ impl Node {
         })
     }
 
-    fn node_record(&self) -> Vec<u8> {
+    fn node_record(&mut self) -> Vec<u8> {
+        self.account_for_panics();
         let clocks = self.clock.both();
         let holdbacks = self.engine.recovery().holdbacks().iter();
         Holdback::encode(clocks, self.engine.token_reading(clocks.now), holdbacks)
@@ -156,7 +157,7 @@ impl Node {
             return Ok(());
         }
         if self.loading.is_from_primary {
-            self.engine.forget_holdbacks(self.now());
+            self.engine.forget_holdbacks();
         }
         self.learn(saved.node);
         self.receive_policies(saved.policies);
@@ -191,6 +192,7 @@ impl Node {
             ctx.select(deleted.db);
             _ = self.reconcile_name(ctx, now, deleted.as_key(), Missing::Forgotten);
         }
+        // Clients are not served during a load anyway.
         if ctx.flags().is_primary() {
             self.finish_loading_policies();
         }
@@ -280,14 +282,16 @@ impl Node {
             return self.chores.do_by(self.now() + RETRY);
         }
         if std::mem::take(&mut self.loading.announce_node) && ctx.flags().is_primary() {
-            self.replicate_state(ctx, Target::Both, "NODE", &self.node_record());
+            let record = self.node_record();
+            self.replicate_state(ctx, Target::Both, "NODE", &record);
         }
         // A rewrite with no RDB preamble keeps only keys.
         if std::mem::take(&mut self.loading.has_forked)
             && ctx.flags().has_aof()
             && ctx.info(c"persistence").number("rdb_bgsave_in_progress") != Some(1)
         {
-            self.replicate_state(ctx, Target::Aof, "NODE", &self.node_record());
+            let record = self.node_record();
+            self.replicate_state(ctx, Target::Aof, "NODE", &record);
             self.replicate_state(ctx, Target::Aof, "POLICY", &self.policy_sources().encode());
             for key in self.site.keys.evicted.clone().into_keys() {
                 ctx.select(key.db);

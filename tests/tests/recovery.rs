@@ -304,7 +304,7 @@ fn a_damaged_recovery_file_frees_nothing() {
 /// Makes a recovery file say that another boot of the machine wrote it.
 fn from_another_boot(mut file: Vec<u8>) -> Vec<u8> {
     const BOOT_WORD: Range<usize> = 8..16;
-    let other = Ledger::new(Box::new(vec![0; Ledger::BYTES]), b"another boot");
+    let other = Ledger::new(b"another boot");
     file[BOOT_WORD].copy_from_slice(&other.bytes()[BOOT_WORD]);
     file
 }

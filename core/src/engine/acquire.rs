@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::{Engine, HoldBuf};
-
+use crate::bounds::{NESTING_STEPS, SET_NAMES};
 use crate::policy::{Ending, Facts, Objection, Policy, Terms};
 use crate::table::Spot;
 use crate::waiting::{Decision, Place, State, Waiter};
@@ -48,6 +48,7 @@ impl<P: Policy> Engine<P> {
         out: &mut impl Outside,
     ) -> Result<Acquired, Refusal> {
         self.settings.check_ttl(request.ttl)?;
+        self.begin_step(spots.len());
         let mut is_any_in_use = false;
         for spot in spots {
             is_any_in_use |= self.table.get(spot).is_some() || self.is_awaited(spot);
@@ -136,7 +137,7 @@ impl<P: Policy> Engine<P> {
         out: &mut impl Outside,
     ) -> Grant {
         let (token, ttl) = (self.tokens.next(now), decision.ttl);
-        self.table.ledger.note_length(ttl);
+        let mut reopens = now;
         for (spot, &terms) in spots.iter().zip(&decision.terms) {
             if self.table.get(spot).is_some() {
                 self.withdraw_lapsed(now, spot, owner, out);
@@ -150,6 +151,7 @@ impl<P: Policy> Engine<P> {
                 limit: decision.limit,
                 terms,
             };
+            reopens = reopens.max(lease.reopens());
             self.insert_hold(spot, Hold { owner, lease });
             out.changed(spot.key, Change::Granted(Hold { owner, lease }));
         }
@@ -163,6 +165,7 @@ impl<P: Policy> Engine<P> {
             ttl,
             at: now,
             is_new: true,
+            awaits: self.table.ledger.cover(now, reopens),
         }
     }
 
@@ -181,7 +184,7 @@ impl<P: Policy> Engine<P> {
     }
 
     fn resend_by_holder(
-        &self,
+        &mut self,
         now: Instant,
         request: &Request<'_>,
         spots: &[Spot<'_>],
@@ -198,11 +201,13 @@ impl<P: Policy> Engine<P> {
         if first.limit != request.limit {
             return Err(Refusal::OtherLimit(first.limit));
         }
+        let reopens = held.iter().map(Lease::reopens).fold(now, Instant::max);
         Ok(Some(Grant {
             token: first.token,
             ttl: first.deadline - now,
             at: now,
             is_new: false,
+            awaits: self.table.ledger.cover(now, reopens),
         }))
     }
 
@@ -214,11 +219,17 @@ impl<P: Policy> Engine<P> {
         spots: &[Spot<'_>],
         out: &mut impl Outside,
     ) -> Result<Option<WaiterId>, Refusal> {
+        let awaited_before = self.waiting.name_count();
         for spot in spots {
             let id = self
                 .waiting
                 .queue(spot.key)
                 .and_then(|q| q.member(request.owner));
+            if id.is_some() && awaited_before - self.waiting.name_count() > SET_NAMES {
+                // This step has cleared away enough of the owner's old places. The rest lapse soon.
+                return Err(Refusal::Overlap);
+            }
+            id.inspect(|&id| _ = self.lapse_if_due(now, id, out));
             let Some(waiter) = id.and_then(|id| self.waiting.get(id)) else {
                 continue;
             };
@@ -228,9 +239,7 @@ impl<P: Policy> Engine<P> {
                 .map(|name| &**name)
                 .eq(spots.iter().map(|spot| spot.key.name));
             let (id, limit) = (waiter.place.id, waiter.decision.limit);
-            if waiter.lapses <= now {
-                self.dismiss(now, id, Answer::NotGranted, out);
-            } else if same_names && limit == request.limit {
+            if same_names && limit == request.limit {
                 return Ok(Some(id));
             } else if waiter.state == State::Absent {
                 // Its client has moved on to something else.
@@ -278,10 +287,7 @@ impl<P: Policy> Engine<P> {
             State::Reserved => spots.iter().all(|spot| self.has_room(now, spot, limit)),
             _ => self.is_turn_of(now, spots, limit, Some(place)),
         };
-        if is_its_turn && let Some(grant) = self.grant_waiter(now, id, out) {
-            spots
-                .iter()
-                .for_each(|spot| self.waiting.wake_by(spot.key, now));
+        if is_its_turn && let Some(grant) = self.grant_waiter(now, id, now, out) {
             return Ok(Acquired::Granted(grant));
         }
         if state != was {
@@ -301,9 +307,10 @@ impl<P: Policy> Engine<P> {
         spots: &[Spot<'_>],
     ) -> Result<Acquired, Refusal> {
         let most = self.settings.max_waiters;
-        if self.waiting.len() >= most {
-            let reason = format!("this server has fencepost.max-waiters ({most}) waiters already");
-            return Err(Refusal::QueueFull(reason));
+        if self.waiting.name_count() + spots.len() > most {
+            return Err(Refusal::QueueFull(format!(
+                "this would pass fencepost.max-waiters ({most}), where a set counts for each name"
+            )));
         }
         let (id, state) = (waiter.place.id, waiter.state);
         self.waiting.insert(waiter);
@@ -334,7 +341,7 @@ impl<P: Policy> Engine<P> {
             decision.terms.grow(spots.len());
         }
         let mut rank = i64::MIN;
-        self.policy.begin(spots.len());
+        let mut nesting_steps = NESTING_STEPS;
         for spot in spots {
             let facts = Facts {
                 limit: request.limit,
@@ -348,7 +355,7 @@ impl<P: Policy> Engine<P> {
                 ..self.facts(now, spot, request.owner)
             };
             if self.policy.watches_nesting()
-                && let Err(objection) = self.check_nesting(&facts)
+                && let Err(objection) = self.check_nesting(&facts, &mut nesting_steps)
             {
                 return Err(self.note_objection(spot.key.db, &facts, objection));
             }
@@ -375,9 +382,10 @@ impl<P: Policy> Engine<P> {
         Ok((decision, rank))
     }
 
-    /// The policy's budget for the request bounds this.
-    fn check_nesting(&mut self, facts: &Facts<'_>) -> Result<(), Objection> {
-        for held in self.holdings.of(facts.owner) {
+    /// Fuel alone would not bound this, since a policy that is forgiven its fault uses no more.
+    fn check_nesting(&mut self, facts: &Facts<'_>, steps: &mut usize) -> Result<(), Objection> {
+        for held in self.holdings.of(facts.owner).take(*steps) {
+            *steps -= 1;
             let spot = self.table.spot(held);
             if self
                 .trusted_lease_of(facts.now, &spot, facts.owner)

@@ -12,7 +12,9 @@ use std::collections::VecDeque;
 use hashbrown::HashMap;
 
 use super::Engine;
-use crate::bounds::{DEADLOCK_EDGES, DEADLOCK_STEPS};
+use crate::bounds::{
+    ANSWER_WORK, DEADLOCK_BYTES, DEADLOCK_EDGES, DEADLOCK_STEPS, SEARCH_STEPS_PER_WORK,
+};
 use crate::crowd::Load;
 use crate::insight::Event;
 use crate::policy::Policy;
@@ -29,7 +31,14 @@ struct Front<'a> {
     name: &'a [u8],
     ahead: Vec<WaiterId>,
     /// Holders that wait, with their waits.
-    holders: Vec<(Hold<'a>, &'a [WaiterId])>,
+    holders: Vec<(Hold<'a>, Vec<WaiterId>)>,
+}
+
+impl Front<'_> {
+    fn size(&self) -> usize {
+        let waits = self.holders.iter().map(|(_, waits)| waits.len());
+        1 + self.ahead.len() + waits.sum::<usize>()
+    }
 }
 
 /// The waiters still supposed stuck.
@@ -52,9 +61,7 @@ impl<P: Policy> Engine<P> {
         let Some(refusal) = self.report_deadlock(now, id, &mut { DEADLOCK_STEPS }) else {
             return Ok(());
         };
-        if let Some(waiter) = self.waiting.remove(id) {
-            self.wake_names_of(now, &waiter);
-        }
+        self.remove_waiter(id, now);
         Err(refusal)
     }
 
@@ -66,12 +73,18 @@ impl<P: Policy> Engine<P> {
         out: &mut impl Outside,
     ) {
         let mut steps = DEADLOCK_STEPS;
-        let waits = self.waiting.of(owner).iter().take(steps);
-        for id in waits.copied().collect::<Vec<_>>() {
+        for id in self.waiting.of(owner).take(steps).collect::<Vec<_>>() {
+            if steps == 0 {
+                break;
+            }
+            steps -= 1;
             if let Some(refusal) = self.report_deadlock(now, id, &mut steps) {
+                let names = self.waiting.get(id).map_or(0, |waiter| waiter.names.len());
+                steps = steps.saturating_sub((names + ANSWER_WORK) * SEARCH_STEPS_PER_WORK);
                 self.dismiss(now, id, Answer::Refused(refusal), out);
             }
         }
+        self.spend((DEADLOCK_STEPS - steps) / SEARCH_STEPS_PER_WORK);
     }
 
     fn report_deadlock(
@@ -97,13 +110,12 @@ impl<P: Policy> Engine<P> {
                 name,
             };
             if !self.waiting.queue(key)?.has_sets()
-                && self.waiting_holders(now, key, &mut { *steps }).is_empty()
+                && self.waiting_holders(now, key, steps).is_empty()
             {
-                *steps = steps.saturating_sub(1);
                 return None;
             }
         }
-        if self.surely_blocks_nobody(waiter) {
+        if self.surely_blocks_nobody(waiter, steps) {
             return None;
         }
         let (mut suspects, found) = self.gather(now, start, steps);
@@ -115,25 +127,26 @@ impl<P: Policy> Engine<P> {
             // Queue order alone has no cycles.
             return None;
         }
-        strike_off(&mut suspects, found);
-        suspects
-            .contains_key(&start)
+        (strike_off(&mut suspects, found) && suspects.contains_key(&start))
             .then(|| describe(&suspects, start))
     }
 
     /// A waiter that is last in line, and whose owner holds nothing that others want, is in no cycle.
     /// That is the usual case on a few hot names, where the queues are long.
-    fn surely_blocks_nobody(&self, waiter: &Waiter) -> bool {
+    fn surely_blocks_nobody(&self, waiter: &Waiter, steps: &mut usize) -> bool {
         let is_last = |key| self.waiting.queue(key).and_then(Queue::tail) == Some(waiter.place);
         let holds = |key: Key<'_>| {
             self.table
                 .get(&self.table.spot(key))
                 .is_some_and(|lock| lock.of(Owner(&waiter.owner)).is_some())
         };
-        let mut awaited = self.waiting.queues();
-        awaited.len() <= FEW_QUEUES.max(2 * waiter.names.len())
-            && waiter.keys().all(is_last)
-            && !awaited.any(|(key, _)| holds(key.as_key()))
+        let awaited = self.waiting.queue_count();
+        if awaited > FEW_QUEUES.max(2 * waiter.names.len()) {
+            return false;
+        }
+        *steps = steps.saturating_sub(awaited.div_ceil(HOLDERS_PER_STEP));
+        let mut queues = self.waiting.queues().take(awaited);
+        waiter.keys().all(is_last) && !queues.any(|queue| holds(queue.key.as_key()))
     }
 
     /// Everything that `start` depends on, and for each waiter those that depend on it.
@@ -152,7 +165,10 @@ impl<P: Policy> Engine<P> {
                 continue;
             };
             let mut fronts = Vec::new();
-            for key in waiter.keys().take(*steps) {
+            for key in waiter.keys() {
+                if *steps == 0 {
+                    break;
+                }
                 let queue = self.waiting.queue(key).into_iter();
                 let ahead = queue.flat_map(|queue| queue.standing_for_those_ahead(waiter.place));
                 let front = Front {
@@ -160,7 +176,7 @@ impl<P: Policy> Engine<P> {
                     ahead: ahead.take(*steps).collect(),
                     holders: self.waiting_holders(now, key, steps),
                 };
-                let waits = front.holders.iter().flat_map(|(_, waits)| *waits);
+                let waits = front.holders.iter().flat_map(|(_, waits)| waits);
                 for &next in front.ahead.iter().chain(waits).take(*steps) {
                     *steps -= 1;
                     dependants.entry(next).or_default().push(id);
@@ -178,16 +194,14 @@ impl<P: Policy> Engine<P> {
         now: Instant,
         key: Key<'_>,
         steps: &mut usize,
-    ) -> Vec<(Hold<'_>, &[WaiterId])> {
+    ) -> Vec<(Hold<'_>, Vec<WaiterId>)> {
         *steps = steps.saturating_sub(1);
         let spot = self.table.spot(key);
         let (Some(lock), Some(queue)) = (self.table.get(&spot), self.waiting.queue(key)) else {
             return Vec::new();
         };
-        let with_waits = |hold| {
-            let Hold { owner, lease } = hold;
-            let waits = self.waiting.of(owner);
-            (!waits.is_empty() && self.is_trusted(now, &spot, &lease)).then_some((hold, waits))
+        let waits = |hold: &Hold<'_>| {
+            self.waiting.of(hold.owner).next().is_some() && self.is_trusted(now, &spot, &hold.lease)
         };
         // It takes as many stuck holders as the strictest limit to keep anybody out, so a few free
         // ones settle it for a full semaphore.
@@ -196,7 +210,7 @@ impl<P: Policy> Engine<P> {
         let free = lock
             .holds()
             .take(HOLDERS_PER_STEP)
-            .filter(|&hold| with_waits(hold).is_none());
+            .filter(|hold| !waits(hold));
         if load.count - free.count() < needed {
             return Vec::new();
         }
@@ -206,6 +220,13 @@ impl<P: Policy> Engine<P> {
             .min(owners.len())
             .min(*steps * HOLDERS_PER_STEP / 2);
         *steps -= most / HOLDERS_PER_STEP;
+        let mut room = *steps;
+        let with_waits = |hold| {
+            let waits = waits(&hold).then(|| self.waiting.of(hold.owner).take(room))?;
+            let waits: Vec<_> = waits.collect();
+            room -= waits.len();
+            (!waits.is_empty()).then_some((hold, waits))
+        };
         if load.count <= owners.len() {
             lock.holds().take(most).filter_map(with_waits).collect()
         } else {
@@ -218,15 +239,27 @@ impl<P: Policy> Engine<P> {
     }
 }
 
-/// Leaves only the waiters that have a reason to be stuck among those left.
-fn strike_off(suspects: &mut Suspects<'_>, mut dependants: HashMap<WaiterId, Vec<WaiterId>>) {
+/// Leaves only the waiters that have a reason to be stuck among those left. False if it gave up.
+fn strike_off(
+    suspects: &mut Suspects<'_>,
+    mut dependants: HashMap<WaiterId, Vec<WaiterId>>,
+) -> bool {
+    let mut looks_left = DEADLOCK_STEPS * HOLDERS_PER_STEP;
     let mut unsure: Vec<_> = suspects.keys().copied().collect();
     unsure.sort_unstable();
     // In rounds, so that a waiter with many dependencies is not looked at once for each.
     while !unsure.is_empty() {
         let mut next = Vec::new();
         for id in unsure {
-            if suspects.contains_key(&id) && reasons(suspects, id).is_empty() {
+            let Some((_, fronts)) = suspects.get(&id) else {
+                continue;
+            };
+            let looks = fronts.iter().map(Front::size).sum();
+            let Some(left) = looks_left.checked_sub(looks) else {
+                return false;
+            };
+            looks_left = left;
+            if reasons(suspects, id).is_empty() {
                 suspects.remove(&id);
                 next.extend(dependants.remove(&id).unwrap_or_default());
             }
@@ -235,6 +268,7 @@ fn strike_off(suspects: &mut Suspects<'_>, mut dependants: HashMap<WaiterId, Vec
         next.dedup();
         unsure = next;
     }
+    true
 }
 
 /// Why this waiter is stuck. Holders come first, as they lead more directly round the cycle.
@@ -276,11 +310,12 @@ fn reasons<'a>(suspects: &Suspects<'a>, id: WaiterId) -> Vec<Edge<'a>> {
 fn describe(stuck: &Suspects<'_>, start: WaiterId) -> String {
     let owner = |id| Quoted(&stuck[&id].0.owner);
     let mut told = vec![start];
-    let mut edges = Vec::new();
+    let mut edges: Vec<String> = Vec::new();
     let mut index = 0;
     while let Some(&id) = told.get(index) {
         for Edge { name, relation, to } in reasons(stuck, id) {
-            if edges.len() == DEADLOCK_EDGES {
+            let bytes: usize = edges.iter().map(String::len).sum();
+            if edges.len() == DEADLOCK_EDGES || bytes > DEADLOCK_BYTES {
                 return edges.join("; ") + "; and more";
             }
             edges.push(format!(

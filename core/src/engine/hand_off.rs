@@ -4,9 +4,12 @@
 //! waiter ahead of it leaves. Commands that make room serve the name before they return. Everything
 //! else that does either, time included, leaves a wake on the name, and the server settles each
 //! woken name.
+//!
+//! A step that runs out of work leaves a wake too. Nobody can barge in meanwhile, since the waiter
+//! is still at the head of the queue.
 
 use super::{Engine, HoldBuf};
-use crate::bounds::{BATCH, RECONNECT_GRACE};
+use crate::bounds::{ANSWER_WORK, RECONNECT_GRACE};
 use crate::policy::{Ending, Policy};
 use crate::table::Spot;
 use crate::waiting::{State, Waiter};
@@ -26,14 +29,15 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    /// A caller's connection has closed. This grants nothing, so it is safe at any moment.
+    /// A caller's connection has closed. This grants nothing, so it is safe at any moment. It only
+    /// makes the wait lapse, since a hundred large sets can hang up at once.
     pub fn hang_up(&mut self, now: Instant, id: WaiterId, caller: Caller) {
         let Some(waiter) = self.waiting.get_mut(id) else {
             return;
         };
         waiter.callers.retain(|attached| *attached != caller);
         if waiter.callers.is_empty() {
-            self.step_out_of_line(now, id, State::Absent, now + RECONNECT_GRACE);
+            self.waiting.set_state(id, State::Blocked, now);
         }
     }
 
@@ -45,6 +49,7 @@ impl<P: Policy> Engine<P> {
         owner: Owner<'_>,
         out: &mut impl Outside,
     ) -> Option<Token> {
+        self.begin_step(1);
         if let Some(id) = self
             .waiting
             .queue(key)
@@ -52,8 +57,9 @@ impl<P: Policy> Engine<P> {
         {
             self.dismiss(now, id, Answer::NotGranted, out);
         }
-        self.settle(now, key, out);
-        let lease = self.live_lease(now, &self.table.spot(key), owner)?;
+        let spots = [self.table.spot(key)];
+        self.settle_all(now, &spots, out);
+        let lease = self.live_lease(now, &spots[0], owner)?;
         Some(lease.token)
     }
 
@@ -63,12 +69,28 @@ impl<P: Policy> Engine<P> {
         self.waiting.next_due()
     }
 
-    /// Drops a waiter whose time is up, if there is one. It writes nothing.
+    /// Deals with a waiter whose time is up, if there is one. It writes nothing.
     pub fn time_out_one(&mut self, now: Instant, out: &mut impl Outside) -> bool {
         let lapsed = self.waiting.first_lapsed(now);
-        lapsed
-            .inspect(|&id| self.dismiss(now, id, Answer::NotGranted, out))
-            .is_some()
+        lapsed.is_some_and(|id| self.lapse_if_due(now, id, out))
+    }
+
+    /// Says whether the waiter's state had lapsed. One that has hung up keeps its place for a while.
+    pub(super) fn lapse_if_due(
+        &mut self,
+        now: Instant,
+        id: WaiterId,
+        out: &mut impl Outside,
+    ) -> bool {
+        let Some(waiter) = self.waiting.get(id).filter(|waiter| waiter.lapses <= now) else {
+            return false;
+        };
+        let grace_ends = (waiter.lapses + RECONNECT_GRACE).min(waiter.deadline);
+        match waiter.state == State::Blocked && now < grace_ends {
+            true => self.step_out_of_line(now, id, State::Absent, grace_ends),
+            false => self.dismiss(now, id, Answer::NotGranted, out),
+        }
+        true
     }
 
     /// A name that the server must [settle](Self::settle), [postpone](Self::postpone) or
@@ -81,45 +103,39 @@ impl<P: Policy> Engine<P> {
         self.waiting.wake_by(key, now + RETRY);
     }
 
-    /// Refuses everybody who waits for one name, or for any.
-    pub fn turn_away(
-        &mut self,
-        now: Instant,
-        key: Option<Key<'_>>,
-        why: &Refusal,
-        out: &mut impl Outside,
-    ) {
-        let ids: Vec<_> = match key.map(|key| self.waiting.queue(key)) {
-            Some(queue) => queue
-                .into_iter()
-                .flat_map(|queue| queue.members())
-                .collect(),
-            None => self.waiting.ids().collect(),
-        };
-        for id in ids {
+    /// Has every awaited name [woken](Self::pop_woken) soon.
+    pub fn wake_all(&mut self) {
+        self.waiting.wake_all();
+    }
+
+    /// Refuses some of those who wait for the name, and wakes it if any are left.
+    pub fn turn_away(&mut self, now: Instant, key: Key<'_>, why: &Refusal, out: &mut impl Outside) {
+        self.begin_step(1);
+        while self.work_left > 0
+            && let Some(id) = (self.waiting.queue(key)).and_then(|queue| queue.members().next())
+        {
             self.dismiss(now, id, Answer::Refused(why.clone()), out);
         }
     }
 
     /// Ends the name's leases that have run out, and serves its queue.
     pub fn settle(&mut self, now: Instant, key: Key<'_>, out: &mut impl Outside) {
+        self.begin_step(1);
         self.settle_all(now, &[self.table.spot(key)], out);
     }
 
+    /// Each name gets one expiry whatever work is left, so that a lone holder's is never late.
     pub(super) fn settle_all(&mut self, now: Instant, spots: &[Spot<'_>], out: &mut impl Outside) {
         for spot in spots {
-            for _ in 0..BATCH {
-                let first = self.table.get(spot).and_then(|lock| lock.first_to_end());
-                let Some(lapsed) = first.filter(|hold| hold.lease.deadline <= now) else {
+            while let Some(lapsed) = (self.table.get(spot).and_then(|lock| lock.first_to_end()))
+                .filter(|hold| hold.lease.deadline <= now)
+            {
+                let lapsed = HoldBuf::from(lapsed);
+                self.end(now, spot, lapsed.as_hold(), Ending::Expired, out);
+                self.spend(1);
+                if self.work_left == 0 {
                     break;
-                };
-                self.end(
-                    now,
-                    spot,
-                    HoldBuf::from(lapsed).as_hold(),
-                    Ending::Expired,
-                    out,
-                );
+                }
             }
         }
         self.serve_all(now, spots, out);
@@ -133,79 +149,97 @@ impl<P: Policy> Engine<P> {
     }
 
     fn serve(&mut self, now: Instant, spot: &Spot<'_>, out: &mut impl Outside) {
-        for _ in 0..BATCH {
-            if !self.serve_head(now, spot, out) {
-                return self.schedule(now, spot);
+        while let Some(head) = self.waiting.queue(spot.key).and_then(|queue| queue.head()) {
+            if self.work_left == 0 {
+                return self.waiting.wake_by(spot.key, now);
+            }
+            if !self.lapse_if_due(now, head.id, out) && !self.serve_head(now, spot, head.id, out) {
+                break;
             }
         }
-        self.waiting.wake_by(spot.key, now);
+        self.schedule(now, spot);
     }
 
     /// Says whether the head of the queue has left it.
-    fn serve_head(&mut self, now: Instant, spot: &Spot<'_>, out: &mut impl Outside) -> bool {
-        let head = self.waiting.queue(spot.key).and_then(|queue| queue.head());
-        let Some(waiter) = head.and_then(|place| self.waiting.get(place.id)) else {
+    fn serve_head(
+        &mut self,
+        now: Instant,
+        spot: &Spot<'_>,
+        id: WaiterId,
+        out: &mut impl Outside,
+    ) -> bool {
+        let has_room = |waiter: &&Waiter| self.has_room(now, spot, waiter.decision.limit);
+        let Some(waiter) = self.waiting.get(id).filter(has_room) else {
             return false;
         };
-        let id = waiter.place.id;
-        if waiter.lapses <= now {
-            self.dismiss(now, id, Answer::NotGranted, out);
-            return true;
-        }
-        if !self.has_room(now, spot, waiter.decision.limit) {
+        let (state, ttl, names) = (waiter.state, waiter.decision.ttl, waiter.names.len());
+        let mut steps = names;
+        if names > 1
+            && let Some(index) = self.first_obstacle(now, waiter, &mut steps)
+        {
+            self.spend(names - steps);
+            if let Some(set) = self.waiting.get_mut(id) {
+                set.blocked_at = index;
+            }
             return false;
         }
-        let (state, ttl) = (waiter.state, waiter.decision.ttl);
-        if waiter.names.len() > 1 {
-            if let Some(index) = self.first_obstacle(now, waiter) {
-                self.waiting
-                    .get_mut(id)
-                    .into_iter()
-                    .for_each(|set| set.blocked_at = index);
+        match (out.admit(waiter.db, &waiter.names), state) {
+            (Admission::Later, _) => {
+                self.spend(names);
+                self.postpone(now, spot.key);
                 return false;
             }
-            match out.admit(waiter.db, &waiter.names) {
-                Admission::Now => {}
-                Admission::Later => {
-                    self.postpone(now, spot.key);
-                    return false;
-                }
-                Admission::Never(why) => {
-                    self.dismiss(now, id, Answer::Refused(why), out);
-                    return true;
-                }
+            (Admission::Never(why), _) => self.dismiss(now, id, Answer::Refused(why), out),
+            (Admission::Now, State::Polling) => {
+                self.step_out_of_line(now, id, State::Reserved, now + ttl);
             }
-        }
-        match state {
-            State::Polling => self.step_out_of_line(now, id, State::Reserved, now + ttl),
-            _ => drop(self.grant_waiter(now, id, out)),
+            (Admission::Now, _) => {
+                // The caller goes on serving this name, but not a set's others.
+                let wakes = if names > 1 { now } else { Instant::NEVER };
+                self.grant_waiter(now, id, wakes, out);
+            }
         }
         true
     }
 
-    /// The index of a name on which it is not this waiter's turn.
-    pub(super) fn first_obstacle(&self, now: Instant, waiter: &Waiter) -> Option<usize> {
-        let mut indexes = (waiter.blocked_at..waiter.names.len()).chain(0..waiter.blocked_at);
-        indexes.find(|&index| {
-            let spots = self.spots(waiter.db, &waiter.names[index..=index]);
-            !self.is_turn_of(now, &spots, waiter.decision.limit, Some(waiter.place))
+    /// The index of a name on which it is not this waiter's turn, if `steps` names reach one.
+    pub(super) fn first_obstacle(
+        &self,
+        now: Instant,
+        waiter: &Waiter,
+        steps: &mut usize,
+    ) -> Option<usize> {
+        let indexes = (waiter.blocked_at..waiter.names.len()).chain(0..waiter.blocked_at);
+        indexes.take(*steps).find(|&index| {
+            *steps -= 1;
+            self.is_obstacle(now, waiter, waiter.key(index))
         })
+    }
+
+    pub(super) fn is_obstacle(&self, now: Instant, waiter: &Waiter, key: Key<'_>) -> bool {
+        let spots = [self.table.spot(key)];
+        !self.is_turn_of(now, &spots, waiter.decision.limit, Some(waiter.place))
+    }
+
+    /// Takes a waiter out for good. Its names are looked at again by `wakes`.
+    pub(super) fn remove_waiter(&mut self, id: WaiterId, wakes: Instant) -> Option<Box<Waiter>> {
+        let waiter = self.waiting.remove(id, wakes)?;
+        self.spend(waiter.names.len() + waiter.callers.len() * ANSWER_WORK);
+        Some(waiter)
     }
 
     pub(super) fn grant_waiter(
         &mut self,
         now: Instant,
         id: WaiterId,
+        wakes: Instant,
         out: &mut impl Outside,
     ) -> Option<Grant> {
-        let waiter = self.waiting.remove(id)?;
+        let waiter = self.remove_waiter(id, wakes)?;
         let (db, names) = (waiter.db, &*waiter.names);
         let spots = self.spots(db, names);
         let grant = self.grant(now, &spots, Owner(&waiter.owner), &waiter.decision, out);
         self.insight.waited(now, spots[0].key, waiter.arrived);
-        if spots.len() > 1 {
-            self.wake_names_of(now, &waiter);
-        }
         for &caller in &waiter.callers {
             out.answer(
                 caller,
@@ -227,14 +261,11 @@ impl<P: Policy> Engine<P> {
         answer: Answer<'_>,
         out: &mut impl Outside,
     ) {
-        let Some(waiter) = self.waiting.remove(id) else {
+        let Some(waiter) = self.remove_waiter(id, now) else {
             return;
         };
-        self.wake_names_of(now, &waiter);
         self.insight.timeouts += u64::from(waiter.lapses <= now);
-        if let Some(key) = waiter.keys().nth(waiter.blocked_at) {
-            self.insight.waited(now, key, waiter.arrived);
-        }
+        (self.insight).waited(now, waiter.key(waiter.blocked_at), waiter.arrived);
         for &caller in &waiter.callers {
             out.answer(caller, answer.clone());
         }
@@ -242,16 +273,8 @@ impl<P: Policy> Engine<P> {
 
     fn step_out_of_line(&mut self, now: Instant, id: WaiterId, state: State, until: Instant) {
         self.waiting.set_state(id, state, until);
-        let keys: Vec<KeyBuf> = (self.waiting.get(id).into_iter())
-            .flat_map(|waiter| waiter.keys().map(KeyBuf::from))
-            .collect();
-        for key in keys {
-            self.waiting.wake_by(key.as_key(), now);
-        }
-    }
-
-    pub(super) fn wake_names_of(&mut self, now: Instant, waiter: &Waiter) {
-        waiter.keys().for_each(|key| self.waiting.wake_by(key, now));
+        self.waiting.wake_names_of(id, now);
+        self.spend(self.waiting.get(id).map_or(0, |waiter| waiter.names.len()));
     }
 
     /// Leaves a wake for when time alone will next make room on the name.

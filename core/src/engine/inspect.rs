@@ -5,13 +5,19 @@ use std::cmp::Reverse;
 use hashbrown::HashSet;
 
 use super::Engine;
-use crate::bounds::{LISTED, RANKING_STEPS};
+use crate::bounds::{LISTED, LISTED_LINKS, LISTING_STEPS, RANKED_QUEUES, RANKING_STEPS};
 use crate::crowd::Load;
 use crate::insight::{Blocker, Link, LockView, Rank, RankBy, WaiterView};
 use crate::policy::Policy;
 use crate::table::{Lock, Spot};
 use crate::waiting::{Queue, State, Waiter};
-use crate::{Hold, Instant, Key, KeyBuf, Limit, Millis, Owner};
+use crate::{Hold, Instant, Key, KeyBuf, Limit, Millis, Owner, WaiterId};
+
+/// What is left to one view.
+struct ListingBudget {
+    links: usize,
+    steps: usize,
+}
 
 impl<P: Policy> Engine<P> {
     pub fn lock_count(&self) -> usize {
@@ -50,8 +56,10 @@ impl<P: Policy> Engine<P> {
         self.lock(key).map_or(0, Lock::memory_bytes)
     }
 
-    pub fn awaited_names(&self) -> impl Iterator<Item = &KeyBuf> {
-        self.waiting.queues().map(|(key, _)| key)
+    /// The waiter that arrived next, or with `None` first, and one of its names.
+    pub fn waiter_after(&self, last: Option<WaiterId>) -> Option<(WaiterId, KeyBuf)> {
+        let waiter = self.waiting.after(last).next()?;
+        Some((waiter.place.id, waiter.key(0).into()))
     }
 
     pub fn view(&self, now: Instant, key: Key<'_>) -> LockView<'_> {
@@ -66,6 +74,10 @@ impl<P: Policy> Engine<P> {
         let waiters = queue
             .map(|queue| self.first_waiters(queue))
             .unwrap_or_default();
+        let mut left = ListingBudget {
+            links: LISTED_LINKS,
+            steps: LISTING_STEPS,
+        };
         LockView {
             mode: lock.map(|lock| lock.load().strictest),
             holder_count: lock.map_or(0, |lock| lock.load().count) - ended.len(),
@@ -76,7 +88,7 @@ impl<P: Policy> Engine<P> {
             holders,
             waiters: waiters
                 .into_iter()
-                .map(|waiter| self.waiter_view(now, waiter))
+                .map(|waiter| self.waiter_view(now, key, waiter, &mut left))
                 .collect(),
         }
     }
@@ -97,20 +109,25 @@ impl<P: Policy> Engine<P> {
         waiters
     }
 
-    fn waiter_view<'a>(&'a self, now: Instant, waiter: &'a Waiter) -> WaiterView<'a> {
+    fn waiter_view<'a>(
+        &'a self,
+        now: Instant,
+        viewed: Key<'_>,
+        waiter: &'a Waiter,
+        left: &mut ListingBudget,
+    ) -> WaiterView<'a> {
         let mut blocked_by = Vec::new();
         let mut next = Some(waiter).filter(|waiter| waiter.state != State::Reserved);
-        while let Some(link) = next.and_then(|waiter| self.blocker(now, waiter)) {
+        while let Some(link) = next.and_then(|it| self.blocker(now, viewed, it, &mut left.steps)) {
             if blocked_by.len() == LISTED || blocked_by.contains(&link) {
                 break;
             }
             blocked_by.push(link);
             next = match link.blocker {
-                Blocker::Holder(owner) | Blocker::Waiter(owner) => self
-                    .waiting
-                    .of(owner)
-                    .first()
-                    .and_then(|&id| self.waiting.get(id)),
+                Blocker::Holder(owner) | Blocker::Waiter(owner) if left.links > 0 => {
+                    let first = self.waiting.of(owner).next();
+                    (first.and_then(|id| self.waiting.get(id))).inspect(|_| left.links -= 1)
+                }
                 _ => None,
             };
         }
@@ -129,8 +146,21 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    fn blocker<'a>(&'a self, now: Instant, waiter: &'a Waiter) -> Option<Link<'a>> {
-        let key = waiter.keys().nth(self.first_obstacle(now, waiter)?)?;
+    /// It tries the likeliest names first, so that few of a large set's are looked at.
+    fn blocker<'a>(
+        &'a self,
+        now: Instant,
+        viewed: Key<'_>,
+        waiter: &'a Waiter,
+        steps: &mut usize,
+    ) -> Option<Link<'a>> {
+        let viewed = waiter
+            .names
+            .binary_search_by(|name| (**name).cmp(viewed.name));
+        let index = (std::iter::once(waiter.blocked_at).chain(viewed))
+            .find(|&index| self.is_obstacle(now, waiter, waiter.key(index)))
+            .or_else(|| self.first_obstacle(now, waiter, steps))?;
+        let key = waiter.key(index);
         let spot = self.table.spot(key);
         let load = self.table.get(&spot).map_or(Load::NONE, Lock::load);
         let ahead = self.waiting.queue(key)?.just_ahead_of(waiter.place);
@@ -178,15 +208,20 @@ impl<P: Policy> Engine<P> {
         ranks
     }
 
+    /// Among very many, it looks only at the likeliest.
     fn best_queues(
         &self,
         count: usize,
         score: impl Fn(&Queue) -> u64,
     ) -> impl Iterator<Item = KeyBuf> {
-        let mut scored: Vec<_> = self
-            .waiting
-            .queues()
-            .map(|(key, queue)| (score(queue), key))
+        let oldest = self.waiting.after(None).flat_map(Waiter::keys);
+        let oldest = oldest.filter_map(|key| self.waiting.queue(key));
+        let mut seen = HashSet::new();
+        let mut scored: Vec<_> = (self.waiting.queues().take(RANKED_QUEUES))
+            .chain(self.waiting.longest_queues().take(RANKED_QUEUES))
+            .chain(oldest.take(RANKED_QUEUES))
+            .filter(|queue| seen.insert(std::ptr::from_ref(*queue)))
+            .map(|queue| (score(queue), &queue.key))
             .collect();
         if count < scored.len() {
             scored.select_nth_unstable_by_key(count, |(score, _)| Reverse(*score));

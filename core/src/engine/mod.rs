@@ -10,6 +10,7 @@ mod acquire;
 mod deadlock;
 mod hand_off;
 mod inspect;
+mod invariants;
 mod restart;
 mod tenure;
 mod upkeep;
@@ -17,6 +18,7 @@ mod upkeep;
 use smallvec::SmallVec;
 
 pub use self::acquire::{Acquired, Patience, Request};
+use crate::bounds::STEP_WORK;
 use crate::crowd::Load;
 use crate::endings::Endings;
 use crate::holdings::Holdings;
@@ -32,6 +34,7 @@ use crate::{Db, Hold, Instant, Key, Lease, Limit, Millis, Owner, Refusal};
 pub struct Settings {
     pub default_ttl: Millis,
     pub max_ttl: Millis,
+    /// A set counts once for each of its names.
     pub max_waiters: usize,
 }
 
@@ -61,6 +64,8 @@ pub struct Engine<P> {
     endings: Endings,
     holdings: Holdings,
     recovery: Recovery,
+    /// What is left of this step's [`STEP_WORK`].
+    work_left: usize,
 }
 
 impl<P: Policy> Engine<P> {
@@ -76,6 +81,7 @@ impl<P: Policy> Engine<P> {
             endings: Endings::default(),
             holdings: Holdings::default(),
             recovery: Recovery::new(partition_of),
+            work_left: 0,
         }
     }
 
@@ -88,6 +94,17 @@ impl<P: Policy> Engine<P> {
     pub fn spots<'a>(&self, db: Db, names: &'a [impl AsRef<[u8]>]) -> SmallVec<[Spot<'a>; 1]> {
         let keys = names.iter().map(AsRef::as_ref).map(|name| Key { db, name });
         keys.map(|key| self.spot(key)).collect()
+    }
+
+    /// Starts a step: one command, or one piece of background work, on this many names.
+    #[inline(always)]
+    fn begin_step(&mut self, names: usize) {
+        self.work_left = STEP_WORK.saturating_sub(names);
+        self.policy.begin(names);
+    }
+
+    fn spend(&mut self, work: usize) {
+        self.work_left = self.work_left.saturating_sub(work);
     }
 
     #[inline(always)]

@@ -1,11 +1,10 @@
 //! Carrying tokens and recovery across restarts, promotions and nodes.
 
 use super::{Engine, HoldBuf};
-use crate::bounds::CELLS;
-use crate::policy::Policy;
+use crate::bounds::{CELLS, SHARDS};
+use crate::policy::{Ending, Policy};
 use crate::recovery::{Evidence, Holdback, Ledger, Partitions, Recovery};
-use crate::table::Spot;
-use crate::{Instant, KeyBuf, Token};
+use crate::{Instant, Key, KeyBuf, Outside, Token};
 
 impl<P: Policy> Engine<P> {
     pub fn ledger(&mut self) -> &mut Ledger {
@@ -59,7 +58,7 @@ impl<P: Policy> Engine<P> {
             .map(|cell| evidence.stale_leases_end(&self.table.ledger, cell))
             .collect();
         if ends.iter().any(Option::is_some) {
-            self.doubt_leases(evidence.token_floor, |_, spot| ends[spot.cell()]);
+            self.doubt_leases(evidence.token_floor, &ends);
         }
         self.learn_holdback(now, holdback);
     }
@@ -68,15 +67,15 @@ impl<P: Policy> Engine<P> {
     pub fn learn_holdback(&mut self, now: Instant, holdback: Holdback) -> bool {
         let is_news = self.recovery.learn(now, holdback);
         if is_news {
-            self.recovery_changed(now);
+            self.recovery_changed();
         }
         is_news
     }
 
     /// A replica that has taken a full copy answers for its primary's past, not its own.
-    pub fn forget_holdbacks(&mut self, now: Instant) {
+    pub fn forget_holdbacks(&mut self) {
         self.recovery.clear();
-        self.recovery_changed(now);
+        self.recovery_changed();
     }
 
     /// A replica that has caught up has every lease that its primary has. So the holdback from its
@@ -86,45 +85,89 @@ impl<P: Policy> Engine<P> {
         for holdback in primarys {
             self.recovery.learn(now, holdback);
         }
-        self.recovery_changed(now);
+        self.recovery_changed();
     }
 
     /// Tells recovery which parts of a cluster are this node's.
-    pub fn serve_partitions(&mut self, now: Instant, served: Option<Partitions>) {
+    pub fn serve_partitions(&mut self, served: Option<Partitions>) {
         if self.recovery.serve(served) {
-            self.recovery_changed(now);
+            self.recovery_changed();
         }
     }
 
-    /// An operator knows that the old holders are gone from these partitions, or with `None`, all.
+    /// The held names that an operator's word for these partitions, or with `None` for all, would
+    /// open. `part` counts up from zero through the table, until this gives `None`.
+    pub fn held_back_names(
+        &self,
+        now: Instant,
+        part: usize,
+        vouched_for: Option<&Partitions>,
+    ) -> Option<Vec<KeyBuf>> {
+        let is_opened = |key: &Key<'_>| {
+            let spot = self.table.spot(*key);
+            self.recovery.closed_until(now, &spot).is_some()
+                && self.recovery.is_within(&spot, vouched_for)
+        };
+        (part < SHARDS && !self.recovery.holdbacks().is_empty()).then(|| {
+            let keys = self.table.shard(part).map(|(key, _)| key);
+            keys.filter(is_opened).map(KeyBuf::from).collect()
+        })
+    }
+
+    /// Revokes some grants of a name that is held back, and says whether more are left.
+    ///
+    /// All must be gone before it opens. Else a grant from an old snapshot, long since released and
+    /// followed by others, would be trusted again, and its owner's resend would get a lower token.
+    pub fn revoke_held_back(&mut self, now: Instant, key: Key<'_>, out: &mut impl Outside) -> bool {
+        self.begin_step(1);
+        let spot = &self.table.spot(key);
+        while self.recovery.closed_until(now, spot).is_some()
+            && let Some(hold) = self.table.get(spot).and_then(|lock| lock.first_to_end())
+        {
+            if self.work_left == 0 {
+                return true;
+            }
+            self.end(
+                now,
+                spot,
+                HoldBuf::from(hold).as_hold(),
+                Ending::Revoked,
+                out,
+            );
+            self.spend(1);
+        }
+        false
+    }
+
+    /// Opens the [held-back names](Self::held_back_names), once their grants are revoked.
     pub fn end_recovery(&mut self, now: Instant, vouched_for: Option<&Partitions>) {
         if self.recovery.status(now).is_some() {
-            self.doubt_leases(Token(u64::MAX), |recovery, spot| {
-                let closed = recovery.closed_until(now, spot);
-                (closed.is_some() && recovery.is_within(spot, vouched_for)).then_some(now)
-            });
             self.recovery.lift(now, vouched_for);
-            self.recovery_changed(now);
+            self.recovery_changed();
         }
     }
 
-    fn recovery_changed(&mut self, now: Instant) {
+    /// A step was cut short, so the table may lack a lease. Whoever starts from what this node saves
+    /// must wait out any that it can have had. `id` is the same each time.
+    pub fn distrust_table(&mut self, now: Instant, id: u64) {
+        let until = self.table.ledger.leases_end(now);
+        self.recovery.forget(id);
+        self.learn_holdback(now, self.recovery.after_panic(id, until));
+    }
+
+    fn recovery_changed(&mut self) {
         for (cell, until) in self.recovery.cells().into_iter().enumerate() {
             self.table.ledger.hold_back(cell, until);
         }
-        self.waiting.wake_all(now, |_| true);
+        self.waiting.wake_all();
     }
 
-    /// Doubts the grants up to `newest` on each name for which `end_of` gives a time, and brings
-    /// their deadlines forward to it, for the sweep to act on.
-    fn doubt_leases(
-        &mut self,
-        newest: Token,
-        end_of: impl Fn(&Recovery, &Spot<'_>) -> Option<Instant>,
-    ) {
+    /// Doubts the grants up to `newest` in each cell that has an end, and brings their deadlines
+    /// forward to it, for the sweep to act on.
+    fn doubt_leases(&mut self, newest: Token, ends: &[Option<Instant>]) {
         let mut doubts = Vec::new();
         for (key, lock) in self.table.iter() {
-            if let Some(end) = end_of(&self.recovery, &self.table.spot(key)) {
+            if let Some(end) = ends[self.table.spot(key).cell()] {
                 let holds = lock.holds().filter(|hold| hold.lease.token <= newest);
                 doubts.extend(holds.map(|hold| (KeyBuf::from(key), HoldBuf::from(hold), end)));
             }

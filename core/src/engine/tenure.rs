@@ -7,11 +7,11 @@ use crate::insight::Event;
 use crate::policy::{Ending, Facts, Objection, Policy};
 use crate::table::Spot;
 use crate::{
-    Change, Hold, Instant, Key, Lease, Limit, Loss, Millis, Outside, Owner, Refusal, Token,
+    Change, Grant, Hold, Instant, Lease, Limit, Loss, Millis, Outside, Owner, Refusal, Token,
 };
 
 impl<P: Policy> Engine<P> {
-    /// Extends every lease or none, and gives the least time left.
+    /// Extends every lease or none, and gives the least time left as the grant's `ttl`.
     pub fn renew(
         &mut self,
         now: Instant,
@@ -19,15 +19,15 @@ impl<P: Policy> Engine<P> {
         (owner, token): (Owner<'_>, Token),
         ttl: Option<Millis>,
         out: &mut impl Outside,
-    ) -> Result<Millis, Refusal> {
+    ) -> Result<Grant, Refusal> {
         self.settings.check_ttl(ttl)?;
+        self.begin_step(spots.len());
         self.settle_all(now, spots, out);
         let leases = (spots.iter())
             .map(|spot| self.trusted_lease(now, spot, Some(owner), token))
             .collect::<Result<SmallVec<[Lease; 1]>, _>>()?;
 
         let mut deadline = now + self.settings.max_ttl;
-        self.policy.begin(spots.len());
         for (spot, &lease) in spots.iter().zip(&leases) {
             let facts = Facts {
                 requested_ttl: ttl,
@@ -52,18 +52,23 @@ impl<P: Policy> Engine<P> {
             deadline = deadline.min(wanted).min(lease.cap());
         }
 
-        self.table.ledger.note_length(deadline - now);
         self.insight.renewals += 1;
-        let mut least = Instant::NEVER;
+        let (mut least, mut reopens) = (Instant::NEVER, now);
         for (spot, &old) in spots.iter().zip(&leases) {
-            least = least.min(deadline.max(old.deadline));
+            let lease = old.until(deadline.max(old.deadline));
+            (least, reopens) = (least.min(lease.deadline), reopens.max(lease.reopens()));
             if old.deadline < deadline {
-                let lease = old.until(deadline);
                 self.replace_lease(spot, Hold { owner, lease: old }, lease);
                 out.changed(spot.key, Change::Renewed(Hold { owner, lease }));
             }
         }
-        Ok(least - now)
+        Ok(Grant {
+            token,
+            ttl: least - now,
+            at: now,
+            is_new: false,
+            awaits: self.table.ledger.cover(now, reopens),
+        })
     }
 
     /// Frees what the grant still holds. False means that all of it was released before.
@@ -75,6 +80,7 @@ impl<P: Policy> Engine<P> {
         (owner, token): (Owner<'_>, Token),
         out: &mut impl Outside,
     ) -> Result<bool, Refusal> {
+        self.begin_step(spots.len());
         let mut missing = Vec::new();
         for spot in spots {
             match self.live_lease(now, spot, owner) {
@@ -108,22 +114,21 @@ impl<P: Policy> Engine<P> {
     pub fn revoke(
         &mut self,
         now: Instant,
-        key: Key<'_>,
+        spots: &[Spot<'_>],
         (token, ending): (Token, Ending),
         out: &mut impl Outside,
     ) -> bool {
-        let spots = [self.table.spot(key)];
-        self.settle_all(now, &spots, out);
-        let Some(hold) = self
-            .table
-            .get(&spots[0])
-            .and_then(|lock| lock.with_token(token))
-        else {
-            return false;
-        };
-        self.end(now, &spots[0], HoldBuf::from(hold).as_hold(), ending, out);
-        self.serve_all(now, &spots, out);
-        true
+        self.begin_step(spots.len());
+        self.settle_all(now, spots, out);
+        let mut revoked_any = false;
+        for spot in spots {
+            if let Some(hold) = self.table.get(spot).and_then(|lock| lock.with_token(token)) {
+                self.end(now, spot, HoldBuf::from(hold).as_hold(), ending, out);
+                revoked_any = true;
+            }
+        }
+        self.serve_all(now, spots, out);
+        revoked_any
     }
 
     /// The one place where a lease ends.
@@ -190,7 +195,6 @@ impl<P: Policy> Engine<P> {
                 held,
                 ..self.lease_facts(now, spot, hold)
             };
-            self.policy.begin(1);
             if let Err(objection) = self.policy.on_end(&facts, ending) {
                 self.note_objection(spot.key.db, &facts, objection);
             }

@@ -29,7 +29,7 @@ impl<P: Policy> Engine<P> {
 
     fn put(&mut self, now: Instant, spot: &Spot<'_>, hold: Hold<'_>) {
         self.tokens.observe(now, hold.lease.token);
-        self.table.ledger.note_length(hold.lease.deadline - now);
+        self.table.ledger.cover(now, hold.lease.reopens());
         self.table.ledger.toggle_placeholder(spot);
         self.drop_grant(spot, hold.lease.token);
         if let Some(earlier) = self.table.get(spot).and_then(|lock| lock.of(hold.owner)) {
@@ -56,6 +56,7 @@ impl<P: Policy> Engine<P> {
     }
 
     fn drop_lock(&mut self, now: Instant, key: Key<'_>, ending: Option<Ending>) {
+        self.begin_step(1);
         let spot = &self.table.spot(key);
         while let Some(hold) = self.table.get(spot).and_then(|lock| lock.first_to_end()) {
             let hold = HoldBuf::from(hold);
@@ -73,17 +74,15 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Drops one database's locks, or all. Dropping the result frees their memory.
-    pub fn flush(&mut self, now: Instant, db: Option<Db>) -> impl Send + use<P> {
-        self.waiting
-            .wake_all(now, |each| db.is_none_or(|db| db == each));
+    pub fn flush(&mut self, db: Option<Db>) -> impl Send + use<P> {
+        self.waiting.wake_all();
         (self.table.flush(db), self.holdings.flush(db))
     }
 
     /// Locks move with their data. Waiters stay with the number that they asked for.
-    pub fn swap(&mut self, now: Instant, first: Db, second: Db) {
+    pub fn swap(&mut self, first: Db, second: Db) {
         self.holdings.swap(first, second);
-        self.waiting
-            .wake_all(now, |each| each == first || each == second);
+        self.waiting.wake_all();
         self.table.swap(first, second);
     }
 
@@ -106,6 +105,5 @@ impl<P: Policy> Engine<P> {
         self.recovery.prune(now);
         self.insight.longest_waits.forget_old(now);
         self.insight.longest_holds.forget_old(now);
-        self.waiting.shrink();
     }
 }

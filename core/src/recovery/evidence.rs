@@ -1,7 +1,7 @@
 //! What the last run's ledger says about leases that may still be running.
 
-use super::ledger::{self, Ledger, boot_value, checked, word};
-use super::{Cause, Holdback};
+use super::words::{self, boot_value, checked, word};
+use super::{Cause, Holdback, Ledger};
 use crate::bounds::{CELLS, CLOCK_SKEW, TOKENS};
 use crate::{Clocks, Instant, Millis, Token};
 
@@ -41,9 +41,14 @@ impl Evidence {
         })
     }
 
+    /// Whether nothing at all could be believed.
+    pub(super) fn is_unreadable(bytes: &[u8], clocks: Clocks) -> bool {
+        Self::read_with_header(bytes, &[], clocks).is_none()
+    }
+
     fn read_with_header(bytes: &[u8], boot: &[u8], clocks: Clocks) -> Option<Self> {
         let field = |index| checked(bytes, index);
-        if bytes.len() != Ledger::BYTES || field(word::VERSION)? != ledger::VERSION {
+        if bytes.len() != Ledger::BYTES || field(word::VERSION)? != words::VERSION {
             return None;
         }
         let heartbeat = field(word::HEARTBEAT)?;

@@ -17,6 +17,7 @@ pub enum Cause {
     /// The leases had moved in, and were lost with the former primary. Every node repeats such a
     /// holdback, and its cells are all alike, so only the first is stored.
     LostImport,
+    Panic,
 }
 
 impl Cause {
@@ -27,6 +28,7 @@ impl Cause {
             Self::Damage => "a server restarted with a damaged recovery file",
             Self::HalfMove => "a failover interrupted a slot move, so leases may be missing here",
             Self::LostImport => "a failover may have lost leases that had just moved to its shard",
+            Self::Panic => "an internal error may have lost leases",
         }
     }
 }

@@ -160,6 +160,12 @@ impl Recovery {
         partitions.is_none_or(|some| some.contains((self.partition_of)(spot.key.name)))
     }
 
+    pub(crate) fn after_panic(&self, id: u64, until: Vec<Instant>) -> Holdback {
+        let mut holdback = Holdback::new(id, Cause::Panic, until);
+        holdback.scope = self.served.clone();
+        holdback
+    }
+
     pub(crate) fn forget(&mut self, id: u64) {
         self.holdbacks.retain(|holdback| holdback.id != id);
     }

@@ -3,15 +3,18 @@
 //! The [`Ledger`] outlives the process. At the next start it is read as [`Evidence`] and compared
 //! with the data that was loaded. Where they differ, a [`Holdback`] keeps the names closed.
 
+mod disk;
 mod evidence;
 pub mod gossip;
 mod holdback;
 mod in_force;
 mod ledger;
 mod partitions;
+mod words;
 
+pub use disk::{Disk, SyncId};
 pub use evidence::Evidence;
 pub use holdback::{Cause, Holdback};
 pub use in_force::{Recovery, Status};
-pub use ledger::{Ledger, Storage};
+pub use ledger::Ledger;
 pub use partitions::Partitions;

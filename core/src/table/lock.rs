@@ -64,6 +64,14 @@ impl<'a> Lock<'a> {
         }
     }
 
+    /// When the name is free again if every lease is left to run out.
+    pub fn reopens(self) -> Instant {
+        match self {
+            Self::Single(packed) => packed.hold().lease.reopens(),
+            Self::Crowd(crowd) => crowd.reopens(),
+        }
+    }
+
     /// Oldest first.
     pub fn holds(self) -> impl Iterator<Item = Hold<'a>> {
         let (single, crowd) = match self {

@@ -189,13 +189,13 @@ impl Table {
             if !std::mem::take(&mut self.loose[shard]) {
                 continue;
             }
-            let mut last_deadlines = [Instant(0); CELLS_PER_SHARD];
+            let mut reopenings = [Instant(0); CELLS_PER_SHARD];
             for (key, lock) in self.shard(shard) {
-                let last = &mut last_deadlines[cell_of(xxh3_64(key.name)) % CELLS_PER_SHARD];
-                *last = lock.last_deadline().max(*last);
+                let last = &mut reopenings[cell_of(xxh3_64(key.name)) % CELLS_PER_SHARD];
+                *last = lock.reopens().max(*last);
                 steps += 1;
             }
-            for (offset, last) in last_deadlines.into_iter().enumerate() {
+            for (offset, last) in reopenings.into_iter().enumerate() {
                 self.ledger.tighten(shard * CELLS_PER_SHARD + offset, last);
             }
         }
@@ -259,6 +259,11 @@ impl Table {
             }
         }
         self.loose.fill(true);
+    }
+
+    /// A time before which the sweep passes over this name.
+    pub fn next_sweep(&self, spot: &Spot<'_>) -> Instant {
+        self.earliest[spot.shard()].sweep
     }
 
     pub fn swap(&mut self, first: Db, second: Db) {

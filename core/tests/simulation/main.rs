@@ -6,8 +6,8 @@ mod auditor;
 mod support;
 
 use auditor::{Ask, Auditor};
-use fencepost_core::policy::{Facts, Objection, Policy};
-use fencepost_core::recovery::Evidence;
+use fencepost_core::policy::{Ending, Facts, NoPolicy, Objection, Policy};
+use fencepost_core::recovery::{Evidence, Ledger};
 use fencepost_core::*;
 use rand::prelude::*;
 use support::{BOOT, Effects, START, clocks, engine, key};
@@ -205,7 +205,7 @@ impl World {
             1 if believes || !self.has_failed => {
                 let renewed = primary.renew(now, &primary.spots(Db(0), names), holder, None, out);
                 renewed
-                    .map(|left| self.auditor.renewed(now.0, token.0, (now + left).0))
+                    .map(|grant| self.auditor.renewed(now.0, token.0, (now + grant.ttl).0))
                     .is_ok()
             }
             _ => {
@@ -262,7 +262,7 @@ impl World {
     fn crash(&mut self) {
         let now = self.out.now;
         let evidence = Evidence::read(
-            self.primary.ledger().bytes(),
+            &self.primary.ledger().bytes(),
             BOOT,
             clocks(now),
             Millis::MAX,
@@ -311,6 +311,10 @@ impl World {
         }
         replay(&mut self.replica, now, &self.out.records);
         self.journal.append(&mut self.out.records);
+        let names: Vec<u8> = (0..NAMES).collect();
+        for engine in [&self.primary, &self.replica] {
+            engine.check_invariants(now, names.chunks(1).map(key));
+        }
         if !self.has_failed {
             for name in 0..NAMES {
                 assert!(
@@ -346,6 +350,18 @@ impl World {
         );
         world
     }
+}
+
+#[test]
+#[should_panic(expected = "the digest of cell")]
+fn the_invariants_catch_a_ledger_that_has_lost_a_lease() {
+    let mut engine = engine(NoPolicy);
+    support::acquire(&mut engine, START, "x", 100);
+    *engine.ledger() = Ledger::new(BOOT);
+    support::acquire(&mut engine, START, "y", 100);
+    let (spots, out) = ([engine.spot(key(b"x"))], &mut Effects::at(START));
+    engine.revoke(START, &spots, (Token(START.0), Ending::Revoked), out);
+    engine.check_invariants(START, [key(b"x"), key(b"y")]);
 }
 
 #[test]

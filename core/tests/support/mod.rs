@@ -14,11 +14,7 @@ pub const START: Instant = Instant(1_800_000_000_000_000);
 pub const BOOT: &[u8] = b"boot";
 
 pub fn engine<P: Policy>(policy: P) -> Engine<P> {
-    Engine::new(
-        policy,
-        Ledger::new(Box::new(vec![0; Ledger::BYTES]), BOOT),
-        |_| 0,
-    )
+    Engine::new(policy, Ledger::new(BOOT), |_| 0)
 }
 
 pub fn clocks(now: Instant) -> Clocks {

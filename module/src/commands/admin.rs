@@ -37,10 +37,11 @@ pub fn recovery_end(node: &mut Node, call: Call<'_>) -> Outcome {
         }
         shard => shard.map(|shard| shard.owned),
     };
-    node.engine.end_recovery(call.now, owned.as_ref());
-    node.announce_soon();
-    ffi::notice("recovery was ended by LOCK.RECOVERY END");
-    Ok(Reply::OK)
+    let client = call.ctx.block();
+    // Where the client cannot wait, the names open a moment after the reply.
+    let reply = client.as_ref().map_or(Reply::OK, |_| Reply::Later);
+    node.begin_recovery_end(owned, client);
+    Ok(reply)
 }
 
 pub fn recovery_help(_: &mut Node, _: Call<'_>) -> Outcome {
@@ -95,7 +96,7 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
     find(
         confirmations.failures > 0,
         format!(
-            "{} replies have failed with UNCONFIRMED. Check the replicas and their links, or raise \
+            "{} replies have failed with UNCONFIRMED. Check the replicas, their links and the disk, or raise \
          fencepost.sync-timeout.",
             confirmations.failures
         ),
@@ -104,12 +105,19 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
         !settings::recovery(),
         "Recovery is off, so a crash and restart can grant a lock twice. Set fencepost.recovery yes.".into(),
     );
-    find(
-        settings::recovery() && !node.recovery_file.is_kept(),
-        "The recovery file is missing, so a crash and restart can grant a lock twice. Make the \
-         server's dir writable, and restart it after a save."
-            .into(),
-    );
+    if let Some(problem) = node
+        .recovery_file
+        .problem()
+        .filter(|_| settings::recovery())
+    {
+        find(
+            true,
+            format!(
+                "Grants and renewals fail with UNCONFIRMED, because {problem}. They resume once it can be \
+             written, or with fencepost.recovery no."
+            ),
+        );
+    }
     if let Some(status) = node.recovery_status() {
         find(
             true,

@@ -195,6 +195,7 @@ impl Node {
             ("hold_p50_us", insight.holds.quantile_us(0.5)),
             ("hold_p99_us", insight.holds.quantile_us(0.99)),
             ("hold_max_us", insight.holds.quantile_us(1.0)),
+            ("internal_errors", crate::ffi::panic_count()),
             ("sync_replicas", confirmations.replicas.in_sync() as u64),
             (
                 "recovery_remaining_ms",

@@ -1,13 +1,14 @@
 //! The lock commands. Each parses, checks its keys, lets the engine decide, and replies.
 
 use fencepost_core::policy::Ending;
-use fencepost_core::{Acquired, Engine, Instant, Key, Loss, Patience, Refusal, Spot};
+use fencepost_core::{Acquired, Engine, Grant, Instant, Key, Loss, Owner, Patience, Refusal, Spot};
 use fencepost_host::Policies;
 use smallvec::SmallVec;
 
 use super::words::Words;
 use super::{Call, Error, Outcome};
 use crate::callers::grant_reply;
+use crate::confirm::{Untold, awaited_sync, unsynced};
 use crate::effects::{Effects, Names, Opened};
 use crate::ffi::{CallError, Ctx, Reply, Str};
 use crate::keys::Missing;
@@ -103,16 +104,9 @@ impl Node {
         about: About,
         decide: impl FnOnce(&mut Engine<Policies>, &mut Effects<'_, '_>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let mut has_other_type = false;
-        for (spot, opened) in names.spots.iter().zip(&*names.keys) {
-            if opened.is_other_type {
-                if about == About::Name {
-                    return Err(Refusal::WrongType);
-                }
-                has_other_type = true;
-                let effects = &mut Effects::in_background(ctx, &mut self.site, now);
-                (self.engine).turn_away(now, Some(spot.key), &Refusal::WrongType, effects);
-            }
+        let has_other_type = names.keys.iter().any(|opened| opened.is_other_type);
+        if has_other_type && about == About::Name {
+            return Err(Refusal::WrongType);
         }
         let mut effects = Effects::in_command(ctx, &mut self.site, now, names);
         let decided = decide(&mut self.engine, &mut effects);
@@ -120,6 +114,33 @@ impl Node {
             Err(Refusal::NotHeld(Loss::Unknown)) if has_other_type => Err(Refusal::WrongType),
             decided => decided,
         }
+    }
+
+    /// Gives the reply to a grant or a renewal, now or once it is safe to.
+    #[inline(always)]
+    fn tell(
+        &mut self,
+        Call { ctx, now, .. }: Call<'_>,
+        grant: Grant,
+        reply: Reply,
+        untold: impl FnOnce() -> Untold,
+    ) -> Outcome {
+        if self.site.callers.confirmations.must_wait(&grant) {
+            if let Some(client) = ctx.block() {
+                (self.site.callers.confirmations).hold(client, reply, grant, untold);
+                return Ok(Reply::Later);
+            }
+            if awaited_sync(&grant).is_some_and(|sync| !self.hurry_sync(ctx, now, sync)) {
+                self.site.callers.confirmations.failures += 1;
+                if grant.is_new {
+                    self.site.callers.confirmations.withdraw_soon(untold());
+                    self.chores.do_soon();
+                }
+                return Err(Error(unsynced(self.recovery_file.problem())));
+            }
+        }
+        self.site.callers.confirmations.told(grant.token);
+        Ok(reply)
     }
 }
 
@@ -138,6 +159,7 @@ pub fn acquire<'a>(
 ) -> Outcome {
     let Call { ctx, now, .. } = call;
     let mut request = words.request()?;
+    node.require_policies_in_force()?;
     let spots = names.spots;
     if matches!(request.patience, Patience::Wait(_)) && !ctx.may_block() {
         request.patience = Patience::Try;
@@ -158,33 +180,24 @@ pub fn acquire<'a>(
         #[inline(always)]
         |engine, effects| engine.acquire(now, spots, &request, effects),
     )?;
-    let callers = &mut node.site.callers;
-    Ok(match acquired {
-        Acquired::Granted(grant)
-            if callers.confirmations.are_needed()
-                && let Some(client) = ctx.block() =>
-        {
-            let names = spots.iter().map(|spot| spot.key.name.into());
-            (callers.confirmations).hold_grant(
-                client,
-                grant,
-                now,
-                (ctx.db(), names, request.owner),
-            );
-            Reply::Later
-        }
+    match acquired {
         Acquired::Granted(grant) => {
-            callers.confirmations.told(grant.token);
-            grant_reply(grant, now)
+            let untold = || untold(grant, spots, request.owner);
+            node.tell(call, grant, grant_reply(grant, now), untold)
         }
-        Acquired::NotGranted => Reply::Nil,
+        Acquired::NotGranted => Ok(Reply::Nil),
         Acquired::Waiting(waiter) => {
             let client = ctx.block().expect("only a client that may block waits");
-            node.engine
-                .attach(waiter, callers.park(client, waiter, now));
-            Reply::Later
+            let caller = node.site.callers.park(client, waiter, now);
+            node.engine.attach(waiter, caller);
+            Ok(Reply::Later)
         }
-    })
+    }
+}
+
+fn untold(grant: Grant, spots: &[Spot<'_>], owner: Owner<'_>) -> Untold {
+    let names = spots.iter().map(|spot| spot.key.name.into());
+    Untold::new(grant.token, spots[0].key.db, names.collect(), owner)
 }
 
 #[inline(always)]
@@ -200,21 +213,13 @@ pub fn renew<'a>(
         .then(|| words.millis("TTL", 1))
         .transpose()?;
     words.end()?;
-    let left = node.decide(call, names, About::Grant, |engine, effects| {
+    node.require_policies_in_force()?;
+    let grant = node.decide(call, names, About::Grant, |engine, effects| {
         engine.renew(call.now, spots, (owner, token), ttl, effects)
     })?;
-    let (reply, confirmations) = (
-        Reply::Integer(left.0.into()),
-        &mut node.site.callers.confirmations,
-    );
-    confirmations.told(token);
-    if confirmations.are_needed()
-        && let Some(client) = call.ctx.block()
-    {
-        confirmations.hold(client, reply, token, call.now);
-        return Ok(Reply::Later);
-    }
-    Ok(reply)
+    node.site.callers.confirmations.told(token);
+    let left = Reply::Integer(grant.ttl.0.into());
+    node.tell(call, grant, left, || untold(grant, spots, owner))
 }
 
 #[inline(always)]
@@ -275,9 +280,9 @@ pub fn revoke<'a>(
     names: Names<'_, 'a>,
     mut words: Args<'a>,
 ) -> Outcome {
-    let (key, token) = (names.spots[0].key, words.token()?);
+    let (spots, token) = (names.spots, words.token()?);
     let revoked = node.decide(call, names, About::Name, |engine, effects| {
-        Ok(engine.revoke(call.now, key, (token, Ending::Revoked), effects))
+        Ok(engine.revoke(call.now, spots, (token, Ending::Revoked), effects))
     })?;
     Ok(Reply::Integer(revoked.into()))
 }

@@ -41,11 +41,6 @@ impl Node {
             Ok(())
         }
     }
-
-    #[inline]
-    pub fn has_stopped(&self) -> bool {
-        crate::ffi::panic_count() > 0
-    }
 }
 
 pub type Outcome = Result<Reply, Error>;

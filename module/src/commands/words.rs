@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, PERMITS, SET_NAMES, TOKENS};
+use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, PERMITS, QUEUE_PATIENCE, SET_NAMES, TOKENS};
 use fencepost_core::{Limit, Millis, Owner, Patience, Quoted, Request, Token};
 use smallvec::SmallVec;
 
@@ -113,9 +113,10 @@ impl<'a, W: Copy + Into<&'a [u8]>> Words<'a, W> {
                     "WAIT or QUEUE",
                 )?;
             } else if is(word, "QUEUE") {
+                let queue_ms = self.integer("QUEUE", 1..=QUEUE_PATIENCE.0.into())?;
                 once(
                     &mut patience,
-                    Patience::Queue(self.millis("QUEUE", 1)?),
+                    Patience::Queue(Millis(queue_ms as u32)),
                     "WAIT or QUEUE",
                 )?;
             } else if is(word, "SHARED") {

@@ -22,6 +22,7 @@ mod context;
 mod datatype;
 mod entry;
 mod key;
+mod mapping;
 mod panics;
 mod reply;
 mod serial;
@@ -29,10 +30,8 @@ mod setting;
 mod system;
 
 use std::ffi::{CStr, CString, c_int};
-use std::fs::File;
 use std::marker::PhantomData;
 
-use memmap2::MmapMut;
 use redis_module::raw;
 
 pub use self::blocked::Blocked;
@@ -41,6 +40,7 @@ pub use self::context::{CallError, Ctx, Target, Timer};
 pub use self::datatype::{Input, live_values};
 pub use self::entry::{Event, Setup};
 pub use self::key::{Content, OpenKey, Scan};
+pub use self::mapping::{guard_mapping, map_file};
 pub use self::panics::{first_panic, guarded, panic_count};
 pub use self::reply::Reply;
 pub use self::serial::{Locked, Serial};
@@ -134,10 +134,4 @@ fn log(level: &CStr, message: &str) {
 /// No text can end a log line, an error reply or an INFO field early.
 fn one_line(text: &str) -> CString {
     CString::new(text.replace(char::is_control, " ")).unwrap_or_default()
-}
-
-/// Maps a file that this process has just made.
-pub fn map_file(file: &File) -> std::io::Result<MmapMut> {
-    // SAFETY: the file is this server's own, named by its port, and nothing else writes it.
-    unsafe { MmapMut::map_mut(file) }
 }

@@ -105,7 +105,16 @@ impl Node {
         self.chores.do_soon();
     }
 
-    /// Waits until received policies are in force, as they must be before a primary's first grant.
+    /// A replica that is promoted may still be compiling what it received.
+    #[inline]
+    pub fn require_policies_in_force(&self) -> Result<(), Error> {
+        match self.loader.received {
+            None => Ok(()),
+            Some(_) => Err(Error("TRYAGAIN the policy is still being compiled".into())),
+        }
+    }
+
+    /// Waits until received policies are in force.
     pub fn finish_loading_policies(&mut self) {
         while self.loader.received.is_some() {
             self.advance_received(true);
@@ -127,6 +136,7 @@ impl Node {
 
     pub(super) fn queue_policy_change(&mut self, call: Call<'_>, change: Change) -> Outcome {
         self.require_primary()?;
+        self.require_policies_in_force()?;
         if self.loader.changes.len() >= QUEUED_CHANGES {
             return Err(Error::new("too many policies are waiting to be compiled"));
         }

@@ -1,0 +1,117 @@
+//! A recovery file that is this server's alone.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use fencepost_core::recovery::Ledger;
+use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::io::Errno;
+
+/// Starts a file whose server went on in another. The other's path follows.
+const FORWARD: &[u8] = b"moved to ";
+/// Far more moves than one run of a server makes.
+const FORWARDS: usize = 64;
+
+pub struct Claim {
+    file: File,
+    /// Absolute, since `CONFIG SET dir` changes what a relative one means.
+    pub path: PathBuf,
+}
+
+impl Claim {
+    /// Opens and locks the file, or else makes it with what `fresh` gives, and says so.
+    pub fn take(name: &Path, fresh: impl FnOnce() -> Vec<u8>) -> io::Result<(Self, bool)> {
+        let path = std::path::absolute(name)?;
+        let open = |is_new| {
+            File::options()
+                .read(true)
+                .write(true)
+                .create_new(is_new)
+                .open(name)
+        };
+        let (file, is_new) = match open(false) {
+            Err(error) if error.kind() == ErrorKind::NotFound => (open(true)?, true),
+            opened => (opened?, false),
+        };
+        let claim = Self { file, path };
+        claim.lock()?;
+        if is_new {
+            // What is left of it would pass for a damaged file at the next start.
+            (claim.write(&fresh())).inspect_err(|_| _ = fs::remove_file(name))?;
+        }
+        Ok((claim, is_new))
+    }
+
+    /// A forked child does not inherit this kind of lock, so one that outlives a killed server does
+    /// not keep the next from starting. Closing any descriptor of the file drops it.
+    pub fn lock(&self) -> io::Result<()> {
+        match fcntl_lock(&self.file, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::AGAIN | Errno::ACCESS) => Err(io::Error::new(
+                ErrorKind::ResourceBusy,
+                "another server is using it; give each server its own `dir` or port",
+            )),
+            locked => Ok(locked?),
+        }
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn is_at(&self, name: &Path) -> bool {
+        let identity = |it: fs::Metadata| (it.dev(), it.ino());
+        let own = self.file.metadata().map(identity);
+        matches!((own, fs::metadata(name).map(identity)), (Ok(own), Ok(there)) if own == there)
+    }
+
+    pub fn has_full_size(&self) -> bool {
+        (self.file.metadata()).is_ok_and(|it| it.len() == Ledger::BYTES as u64)
+    }
+
+    /// What cannot be read is left out, and so counts as damage.
+    pub fn read(&self) -> Vec<u8> {
+        read(&self.file)
+    }
+
+    /// Writes in place, so that a full disk is no obstacle.
+    pub fn write(&self, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, 0)?;
+        self.file.set_len(bytes.len() as u64)
+    }
+
+    /// Leaves word for a restart from a configuration that was never rewritten.
+    pub fn forward_to(&self, next: &Self) -> io::Result<()> {
+        let word = [FORWARD, next.path.as_os_str().as_bytes()].concat();
+        // An empty file counts as damaged, where a stale one would be believed.
+        self.write(&word).or_else(|_| self.file.set_len(0))
+    }
+
+    /// Stores the file, and its name too.
+    pub fn sync_with_name(&self) -> io::Result<()> {
+        self.file.sync_data()?;
+        // Its directory may have been renamed, or be one that cannot be listed.
+        _ = (self.path.parent()).map(|dir| File::open(dir)?.sync_all());
+        Ok(())
+    }
+}
+
+/// The bytes of the file at the end of any forwards.
+pub fn follow_forwards(mut bytes: Vec<u8>) -> Vec<u8> {
+    for _ in 0..FORWARDS {
+        let Some(path) = bytes.strip_prefix(FORWARD).map(std::ffi::OsStr::from_bytes) else {
+            break;
+        };
+        bytes = File::open(path).map_or(Vec::new(), |file| read(&file));
+    }
+    bytes
+}
+
+/// One byte more than it should have shows that it is too long.
+fn read(file: &File) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    _ = file.take(Ledger::BYTES as u64 + 1).read_to_end(&mut bytes);
+    bytes
+}

@@ -1,0 +1,220 @@
+//! Keeping the ledger in the file that the next start will read.
+//!
+//! The file is mapped, so the kernel has every store at once and a killed process loses nothing.
+//! Syncs run on a thread. While the file is not as it should be none begins, so no grant is told.
+
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
+use std::time::Duration;
+use std::{fs, thread};
+
+use anyhow::{Result, bail};
+use fencepost_core::recovery::{Evidence, Ledger};
+use fencepost_core::{Clocks, Instant, Millis};
+
+use super::claim::{Claim, follow_forwards};
+use crate::ffi::{self, Ctx, Locked};
+use crate::settings;
+
+const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+/// How often to look whether something else has changed or removed the file.
+const CHECK_PERIOD: Millis = Millis(250);
+
+pub struct RecoveryFile {
+    /// Within `dir`, which is the working directory.
+    name: PathBuf,
+    claim: Option<Arc<Claim>>,
+    /// What the last run left. It stays as it is until the data has been compared with it, in case
+    /// this run dies while loading.
+    inherited: Option<Vec<u8>>,
+    /// Files whose making or forwarding a power loss could still undo.
+    unsettled: Vec<Arc<Claim>>,
+    sync: Option<Receiver<io::Result<()>>>,
+    /// The kernel reports a failed write once, and then forgets the pages.
+    needs_rewrite: bool,
+    problem: Option<String>,
+    next_check: Instant,
+}
+
+fn file_name(ctx: Ctx<'_>) -> PathBuf {
+    let port = ctx.info(c"server").number("tcp_port").unwrap_or(0);
+    format!("fencepost-{port}.recovery").into()
+}
+
+impl RecoveryFile {
+    /// Claims the file, and reads what the last run left in it.
+    pub fn open(ctx: Ctx<'_>, clocks: Clocks) -> Result<(Self, Ledger, Option<Evidence>)> {
+        let (name, boot) = (file_name(ctx), fs::read(BOOT_ID).unwrap_or_default());
+        let without_leases = || {
+            let mut ledger = Ledger::new(&boot);
+            ledger.close();
+            ledger.bytes()
+        };
+        let (claim, inherited) = match Claim::take(&name, without_leases) {
+            Ok((claim, is_new)) => {
+                let inherited = (!is_new).then(|| claim.read());
+                (Some(Arc::new(claim)), inherited)
+            }
+            Err(_) if !settings::recovery() => (None, None),
+            Err(error) => {
+                let path = std::path::absolute(&name)?;
+                match error.kind() {
+                    ErrorKind::ResourceBusy => bail!("cannot use {path:?}: {error}"),
+                    _ => bail!(
+                        "cannot write {path:?}: {error}; make `dir` writable, or set fencepost.recovery no"
+                    ),
+                }
+            }
+        };
+        let max_ttl = settings::for_engine().max_ttl;
+        let evidence = (inherited.clone().map(follow_forwards))
+            .map(|bytes| Evidence::read(&bytes, &boot, clocks, max_ttl));
+        let this = Self {
+            name,
+            unsettled: claim.iter().cloned().collect(),
+            claim,
+            inherited,
+            sync: None,
+            needs_rewrite: false,
+            problem: None,
+            next_check: Instant(0),
+        };
+        Ok((this, Ledger::new(&boot), evidence))
+    }
+
+    /// Puts this run's ledger in place of the last, and waits for the disk. No client is served yet.
+    pub fn take_over(&mut self, ctx: Ctx<'_>, clocks: Clocks, ledger: &mut Ledger) {
+        if let (Some(claim), inherited) = (&self.claim, self.inherited.take()) {
+            let stages = inherited.map(|old| ledger.takeover_stages(&old, clocks));
+            let mapped = (stages.into_iter().flatten())
+                .try_for_each(|stage| claim.write(&stage).and_then(|()| claim.file().sync_data()))
+                .and_then(|()| ffi::map_file(ctx.locked(), claim.file()));
+            // After a failure, `tend` tries again and reports it.
+            _ = mapped.map(|words| ledger.keep_in(words));
+        }
+        self.reconfigured(ctx, clocks.now, ledger);
+        self.await_sync(ledger, Duration::MAX);
+    }
+
+    /// `dir` or the port may have changed, and the file must follow before the operator is told.
+    pub fn reconfigured(&mut self, ctx: Ctx<'_>, now: Instant, ledger: &mut Ledger) {
+        ffi::guard_mapping(ctx.locked());
+        (self.name, self.next_check) = (file_name(ctx), now);
+        self.tend(ctx.locked(), now, ledger);
+    }
+
+    /// Takes in a sync that has ended, mends the file, and begins a sync if one is wanted.
+    pub fn tend(&mut self, locked: Locked<'_>, now: Instant, ledger: &mut Ledger) {
+        self.await_sync(ledger, Duration::ZERO);
+        if self.next_check <= now || self.is_sync_due(ledger) {
+            self.next_check = now + CHECK_PERIOD;
+            let mended = self.mend(locked, ledger);
+            self.report(ledger, mended);
+        }
+        if self.is_sync_due(ledger) {
+            self.begin_sync(ledger);
+        }
+    }
+
+    #[inline]
+    pub fn is_sync_due(&self, ledger: &Ledger) -> bool {
+        ledger.disk.wants_sync() && self.sync.is_none() && self.problem.is_none()
+    }
+
+    #[inline]
+    pub fn is_syncing(&self) -> bool {
+        self.sync.is_some()
+    }
+
+    /// Why the file cannot be kept.
+    pub fn problem(&self) -> Option<&str> {
+        self.problem.as_deref()
+    }
+
+    fn mend(&mut self, locked: Locked<'_>, ledger: &mut Ledger) -> io::Result<()> {
+        let claim = match self.claim.as_ref().filter(|claim| claim.is_at(&self.name)) {
+            Some(claim) => {
+                claim.lock()?;
+                if !self.needs_rewrite && claim.has_full_size() && ledger.is_kept() {
+                    return Ok(());
+                }
+                claim.clone()
+            }
+            None => Arc::new(Claim::take(&self.name, || ledger.unfinished_bytes())?.0),
+        };
+        claim.write(&ledger.unfinished_bytes())?;
+        ledger.keep_in(ffi::map_file(locked, claim.file())?);
+        self.needs_rewrite = false;
+        let last = self.claim.replace(claim.clone());
+        if let Some(last) = last.filter(|last| !Arc::ptr_eq(last, &claim)) {
+            if let Err(error) = last.forward_to(&claim) {
+                ffi::warn(&format!(
+                    "{:?} is out of date, so do not restart there: {error}",
+                    last.path
+                ));
+            }
+            self.unsettled.extend([last, claim.clone()]);
+        }
+        ffi::notice(&format!("wrote the recovery file {:?} afresh", claim.path));
+        Ok(())
+    }
+
+    fn report(&mut self, ledger: &mut Ledger, outcome: io::Result<()>) {
+        let problem = outcome.err().map(|error| {
+            ledger.disk.lose();
+            format!("the recovery file {:?} cannot be kept: {error}", self.name)
+        });
+        if problem != self.problem && settings::recovery() {
+            problem.as_deref().inspect(|problem| ffi::warn(problem));
+        }
+        self.problem = problem;
+    }
+
+    fn begin_sync(&mut self, ledger: &mut Ledger) {
+        let (claim, unsettled) = (self.claim.clone(), std::mem::take(&mut self.unsettled));
+        let (sender, outcome) = sync_channel(1);
+        let sync = move || {
+            // A file that has been left may be on a disk that has failed, which must stop nothing.
+            unsettled.iter().for_each(|it| _ = it.sync_with_name());
+            _ = sender.send(claim.map_or(Ok(()), |claim| claim.file().sync_data()));
+        };
+        ledger.begin_sync();
+        // If it cannot start, the closed channel says so.
+        _ = thread::Builder::new()
+            .name("fencepost-sync".into())
+            .spawn(sync);
+        self.sync = Some(outcome);
+    }
+
+    /// Waits up to `patience` for the sync that is under way, if any.
+    pub fn await_sync(&mut self, ledger: &mut Ledger, patience: Duration) {
+        let outcome = match self.sync.as_ref().map(|sync| sync.recv_timeout(patience)) {
+            None | Some(Err(RecvTimeoutError::Timeout)) => return,
+            Some(Err(RecvTimeoutError::Disconnected)) => {
+                Err(io::Error::other("no thread can start"))
+            }
+            Some(Ok(outcome)) => outcome,
+        };
+        self.sync = None;
+        match outcome {
+            Ok(()) => ledger.disk.synced(),
+            failed => {
+                self.needs_rewrite = true;
+                self.report(ledger, failed);
+            }
+        }
+    }
+
+    /// After this, the file can be believed even on another boot or machine.
+    pub fn close(&mut self, locked: Locked<'_>, ledger: &mut Ledger) {
+        self.await_sync(ledger, Duration::MAX);
+        if self.mend(locked, ledger).is_ok()
+            && let Some(claim) = (self.claim.as_ref()).filter(|it| it.sync_with_name().is_ok())
+        {
+            ledger.close();
+            _ = claim.file().sync_data();
+        }
+    }
+}

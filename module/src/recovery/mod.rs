@@ -1,0 +1,104 @@
+//! The first moment of a server's life, and the recovery that may follow.
+
+mod claim;
+mod ending;
+mod file;
+
+use std::time::Duration;
+
+use fencepost_core::recovery::{Holdback, Status, SyncId};
+use fencepost_core::{Instant, Millis, Token};
+
+pub use self::ending::RecoveryEnd;
+pub use self::file::RecoveryFile;
+use crate::ffi::{self, Ctx};
+use crate::node::Node;
+use crate::slots::Shard;
+use crate::{cluster, settings};
+
+/// How long one turn of the event loop may wait for the disk, for clients that cannot be blocked.
+const SYNC_PATIENCE: Millis = Millis(3);
+
+impl Node {
+    /// Runs once, after loading and before any grant.
+    #[inline]
+    pub fn ensure_started(&mut self, ctx: Ctx<'_>) {
+        if !self.has_started {
+            self.start(ctx);
+        }
+    }
+
+    #[cold]
+    fn start(&mut self, ctx: Ctx<'_>) {
+        self.is_primary = ctx.flags().is_primary();
+        if ctx.flags().is_loading() {
+            return;
+        }
+        let clocks = self.clock.both();
+        self.engine.settings = settings::for_engine();
+        if let Some(evidence) = self.evidence.take() {
+            self.engine.resume_tokens(clocks.now, &evidence);
+            if settings::recovery() {
+                let (id, served) = (
+                    cluster::unique_id(),
+                    Shard::read(ctx).map(|shard| shard.served()),
+                );
+                self.own_holdback = Some((id, evidence.token_floor));
+                self.engine.recover(clocks.now, &evidence, id, served);
+            }
+        }
+        self.engine.tick(clocks);
+        self.has_started = true;
+        (self.recovery_file).take_over(ctx, clocks, self.engine.ledger());
+        self.tend_cluster(ctx);
+        if self.log_recovery() && Shard::read(ctx).is_none_or(|shard| shard.primary.is_none()) {
+            self.announce_soon();
+        }
+    }
+
+    /// Says whether the sync has ended, after waiting a moment for it.
+    #[cold]
+    pub fn hurry_sync(&mut self, ctx: Ctx<'_>, now: Instant, sync: SyncId) -> bool {
+        let gives_up = *self.sync_patience_ends.get_or_insert(now + SYNC_PATIENCE);
+        let (file, ledger) = (&mut self.recovery_file, self.engine.ledger());
+        loop {
+            let now = self.clock.now();
+            file.tend(ctx.locked(), now, ledger);
+            if ledger.disk.has_ended(sync) || gives_up <= now || !file.is_syncing() {
+                return ledger.disk.has_ended(sync);
+            }
+            file.await_sync(ledger, Duration::from_micros(gives_up.micros_since(now)));
+        }
+    }
+
+    /// Says whether anything is held back.
+    pub fn log_recovery(&self) -> bool {
+        let log = |status: &Status| {
+            ffi::warn(&format!(
+                "recovery holds back {}% of names for up to {} ms, because {}; see LOCK.RECOVERY",
+                status.percent,
+                status.remaining.0,
+                status.cause.describe()
+            ))
+        };
+        self.recovery_status().inspect(log).is_some()
+    }
+
+    pub fn recovery_status(&self) -> Option<Status> {
+        self.engine.recovery().status(self.now())
+    }
+
+    /// Takes in a primary's node record. A reading that the last run never saw comes after all that
+    /// the restart lost.
+    pub fn follow_primary(&mut self, (reading, holdbacks): (Token, Vec<Holdback>)) {
+        let own = &mut self.own_holdback;
+        match own.take_if(|(_, last_seen)| *last_seen < reading) {
+            Some((id, _)) => {
+                let now = self.now();
+                self.engine.observe_token(now, reading);
+                self.engine.catch_up(now, id, holdbacks);
+            }
+            None => self.learn((reading, holdbacks)),
+        }
+    }
+}
