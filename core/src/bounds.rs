@@ -31,7 +31,7 @@ pub const DEADLOCK_EDGES: usize = 128;
 /// The text of one. Its edges may have very long names.
 pub const DEADLOCK_BYTES: usize = 32 << 10;
 /// Held locks that one request's names are compared with, in all. A policy's fuel ends sooner.
-pub const NESTING_STEPS: usize = 16_000;
+pub const NESTING_STEPS: usize = 8_000;
 
 /// The work after which a step takes on no more, in names: its own, and those that it ends or hands
 /// on. A set is never split, so a step does at most this and one set. The rest follows in the next.

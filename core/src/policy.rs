@@ -94,6 +94,12 @@ pub trait Policy {
         false
     }
 
+    /// Whether [`on_nest`](Self::on_nest) can still make a difference to the current request.
+    /// Once it cannot, nothing else would bound the walk over the owner's holds.
+    fn checks_nesting(&self) -> bool {
+        self.watches_nesting()
+    }
+
     fn on_acquire(&mut self, facts: &Facts<'_>) -> Result<Offer, Objection> {
         Ok(Offer {
             ttl: facts.builtin_ttl(),

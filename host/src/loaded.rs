@@ -280,6 +280,11 @@ impl Policy for Loaded {
     }
 
     #[inline]
+    fn checks_nesting(&self) -> bool {
+        self.watches_nesting() && !(self.step.faulted && self.source.on_fault == OnFault::Builtin)
+    }
+
+    #[inline]
     fn watches_endings(&self) -> bool {
         self.hooks.contains(Hook::End)
     }
@@ -296,8 +301,7 @@ impl Policy for Loaded {
     }
 
     fn on_nest(&mut self, facts: &Facts<'_>, held: &[u8]) -> Result<(), Objection> {
-        if !self.watches_nesting() || self.step.faulted && self.source.on_fault == OnFault::Builtin
-        {
+        if !self.checks_nesting() {
             return Ok(());
         }
         match self.ask_nest(facts, held) {

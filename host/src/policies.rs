@@ -288,6 +288,12 @@ impl Policy for Policies {
     }
 
     #[inline]
+    fn checks_nesting(&self) -> bool {
+        self.active.as_ref().is_some_and(Loaded::checks_nesting)
+            || self.shadow.as_deref().is_some_and(Shadow::checks_nesting)
+    }
+
+    #[inline]
     fn watches_endings(&self) -> bool {
         self.any(Loaded::watches_endings)
     }

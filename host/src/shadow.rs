@@ -70,6 +70,10 @@ impl Shadow {
         self.policy.spent() + self.recording_fuel < StepFuel::of(self.policy.backend()).shadow
     }
 
+    pub fn checks_nesting(&self) -> bool {
+        self.policy.checks_nesting() && self.has_fuel()
+    }
+
     /// Two refusals of one kind agree, whatever their words.
     pub fn compare(&mut self, hook: Hook, facts: &Facts<'_>, active: Decision, shadow: Decision) {
         self.comparison.decisions += 1;

@@ -275,7 +275,16 @@ fn after_the_removal_steps_plain_redis_starts_with_all_other_data() {
             "--appendonly yes",
             "--appendonly yes --aof-use-rdb-preamble no",
         ] {
-            let mut server = Server::builder(flavor).args(settings).start();
+            let mut server = Server::builder(flavor).args(settings).stopped();
+            let without_acl = server.setup.clone();
+            let category = if flavor == Flavor::Redis70 {
+                ""
+            } else {
+                "+@lock"
+            };
+            let acl = format!("--user app on nopass ~* +lock.acquire +lock.policy|info {category}");
+            server.setup = without_acl.clone().args(&acl);
+            server.restart();
             Holds::take(&server, "");
             server.ok("MSET order 1 stock 2");
             let policy = r#"(module (memory (export "memory") 1)
@@ -283,13 +292,14 @@ fn after_the_removal_steps_plain_redis_starts_with_all_other_data() {
             server.ok(["LOCK.POLICY", "LOAD", policy]);
             server.shutdown("SAVE");
 
-            let plain = server.setup.clone().without_module();
-            server.setup = plain
-                .clone()
+            let plain = without_acl.without_module();
+            server.setup = (plain.clone().args(&acl))
                 .arg("--loadmodule")
                 .arg(module_path())
                 .arg("uninstall");
             server.restart();
+            let refusal = server.call("LOCK.ACQUIRE job late").error("ERR");
+            assert!(refusal.contains("uninstall"), "{refusal}");
             server.ok("SAVE");
             if !settings.is_empty() {
                 server.ok("BGREWRITEAOF");

@@ -354,7 +354,7 @@ impl<P: Policy> Engine<P> {
                 will_wait,
                 ..self.facts(now, spot, request.owner)
             };
-            if self.policy.watches_nesting()
+            if self.policy.checks_nesting()
                 && let Err(objection) = self.check_nesting(&facts, &mut nesting_steps)
             {
                 return Err(self.note_objection(spot.key.db, &facts, objection));
@@ -382,7 +382,7 @@ impl<P: Policy> Engine<P> {
         Ok((decision, rank))
     }
 
-    /// Fuel alone would not bound this, since a policy that is forgiven its fault uses no more.
+    /// Fuel alone would not bound this, since leases that have run out cost none.
     fn check_nesting(&mut self, facts: &Facts<'_>, steps: &mut usize) -> Result<(), Objection> {
         for held in self.holdings.of(facts.owner).take(*steps) {
             *steps -= 1;

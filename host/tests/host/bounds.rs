@@ -36,6 +36,26 @@ fn a_request_faults_when_its_hooks_have_spent_its_fuel() {
 }
 
 #[test]
+fn comparisons_stop_once_they_can_change_nothing() {
+    let facts = facts("ACQUIRE a o");
+    let forgiven = || {
+        let mut source = source(wat(&busy("on_nest", 1, 0)), "");
+        source.on_fault = OnFault::Builtin;
+        Loaded::compile(source).unwrap()
+    };
+    for install in [Policies::install, Policies::install_shadow] {
+        let mut policies = Policies::default();
+        drop(install(&mut policies, forgiven()));
+        policies.begin(1024);
+        assert!(policies.checks_nesting());
+        for _ in 0..allowed().request / limits::HOOK_COST {
+            assert_eq!(policies.on_nest(&facts, b"b"), Ok(()));
+        }
+        assert!(policies.watches_nesting() && !policies.checks_nesting());
+    }
+}
+
+#[test]
 fn the_endings_of_a_step_share_fuel_of_their_own() {
     let mut policy = load(&(busy("on_end", 1_000, 0) + &busy("on_acquire", 1, 5)));
     let facts = facts("END a o");

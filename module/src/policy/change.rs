@@ -85,6 +85,7 @@ fn swap(
     swap: impl FnOnce(&mut Policies) -> Result<Retired, NoSuchPolicy>,
 ) -> Result<(), Error> {
     node.require_primary()?;
+    node.require_policies_in_force()?;
     let retired = swap(&mut node.engine.policy)?;
     node.policies_changed(call.ctx, retired);
     Ok(())
