@@ -1,11 +1,9 @@
 //! Steps of the wall clock change no lease, and clocks 5 s apart cut none short and lower no token.
 
 use std::thread;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use fencepost_tests::{
-    Deployment, Flavor, Holds, Migration, Server, WallClock, each_flavor, eventually,
-};
+use fencepost_tests::{Deployment, Flavor, Holds, Migration, Server, WallClock, each_flavor};
 
 const HOUR_S: i64 = 3_600;
 const SKEWS_S: [i64; 2] = [5, -5];
@@ -67,10 +65,6 @@ fn freed(server: &Server) -> Holds {
     holds
 }
 
-fn unix_seconds() -> i64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs() as i64
-}
-
 #[test]
 fn a_step_neither_shortens_nor_lengthens_a_lease() {
     each_flavor(|flavor| {
@@ -79,10 +73,7 @@ fn a_step_neither_shortens_nor_lengthens_a_lease() {
         let (lease, holds) = (Lease::take(&server, 30_000), Holds::take(&server, ""));
         for offset in [HOUR_S, 0, -HOUR_S, 0] {
             clock.set(offset);
-            eventually("the clock steps", || {
-                let shown: i64 = server.ok("TIME").items()[0].text().parse().unwrap();
-                (shown - unix_seconds() - offset).abs() < 60
-            });
+            clock.assert_reached(&server, "");
             // Long enough for the server's timers and cron to act on the step.
             assert!(server.call("LOCK.ACQUIRE {b}job bob WAIT 300").is_nil());
             lease.assert_left(&server, 0);
@@ -103,8 +94,10 @@ fn a_waiter_is_served_when_the_lease_really_ends() {
             // No more commands: the idle server must wake by itself.
             thread::sleep(Duration::from_millis(200));
             clock.set(offset);
-            assert!(bob.read().token() > lease.token);
-            assert!(lease.asked.elapsed() >= Duration::from_secs(2));
+            let (grant, waited) = (bob.read(), lease.asked.elapsed());
+            clock.assert_reached(&server, "");
+            assert!(grant.token() > lease.token);
+            assert!(waited >= Duration::from_secs(2));
         }
     });
 }
@@ -116,6 +109,7 @@ fn a_step_leaves_no_mark_on_tokens() {
         let server = server_on(&clock, flavor);
         let tokens = [0, HOUR_S, -HOUR_S, 0].map(|offset| {
             clock.set(offset);
+            clock.assert_reached(&server, "");
             let token = server.call("LOCK.ACQUIRE job alice").token();
             server.ok(format!("LOCK.RELEASE job alice {token}"));
             token
@@ -137,6 +131,7 @@ fn a_step_on_one_node_ends_no_lease_on_its_replica() {
         pair.settle();
         clock.set(HOUR_S);
         pair.fail_over(0, 1);
+        clock.assert_reached(&pair.nodes[1], "");
         lease.assert_moved(&pair.nodes[1], &freed);
     });
 }
@@ -154,6 +149,7 @@ fn a_restart_with_a_skewed_clock_keeps_leases_and_tokens() {
             server.shutdown("SAVE");
             clock.set(skew);
             server.restart();
+            clock.assert_reached(&server, "");
             lease.assert_moved(&server, &freed);
         }
     });
@@ -169,6 +165,7 @@ fn a_crash_with_a_skewed_clock_holds_a_name_for_its_whole_lease() {
             server.kill();
             clock.set(skew);
             server.restart();
+            clock.assert_reached(&server, "");
             let held_back = server.ok("LOCK.INFO {b}job").field("recovery_ms").int();
             assert!(held_back + 2 >= lease.ttl_ms - lease.asked.elapsed().as_millis() as i64);
             freed.assert_succeeded(&server);
@@ -185,6 +182,7 @@ fn tokens_rise_across_a_crash_even_if_the_clock_lost_an_hour() {
         server.kill();
         clock.set(-HOUR_S);
         server.restart();
+        clock.assert_reached(&server, "");
         freed.assert_succeeded(&server);
     });
 }
@@ -201,6 +199,7 @@ fn a_promotion_with_a_skewed_clock_keeps_leases_and_tokens() {
             let (lease, freed) = (Lease::take(&pair.nodes[0], 60_000), freed(&pair.nodes[0]));
             pair.settle();
             pair.fail_over(0, 1);
+            clock.assert_reached(&pair.nodes[1], "");
             lease.assert_moved(&pair.nodes[1], &freed);
         }
     });
@@ -213,6 +212,9 @@ fn a_slot_move_between_skewed_clocks_keeps_leases_and_tokens() {
             let clocks = [0, 5, 0].map(WallClock::ahead);
             let cluster =
                 Deployment::cluster(false, |node| clocks[node].drive(Server::builder(flavor)));
+            for (node, tag) in ["{b}", "{c}", "{a}"].into_iter().enumerate() {
+                clocks[node].assert_reached(&cluster.nodes[node], tag);
+            }
             let lease = Lease::take(&cluster.nodes[0], 120_000);
             // To a clock that is ahead, and then to one that is behind.
             for (from, to) in [(0, 1), (1, 2)] {

@@ -115,6 +115,10 @@ impl Nemesis {
             Shape::Pair => Deployment::pair(setup(0), setup(1)),
             Shape::Cluster => Deployment::cluster(true, setup),
         };
+        for tag in TAGS {
+            let primary = site.primary_of(tag);
+            clocks[primary].0.assert_reached(&site.nodes[primary], tag);
+        }
         let fronts = site
             .nodes
             .iter()
@@ -167,6 +171,7 @@ impl Nemesis {
             Fault::ClockStep => {
                 let (clock, skew) = &self.clocks[primary];
                 clock.set(skew + if self.rng.random() { HOUR_S } else { -HOUR_S });
+                clock.assert_reached(&site.nodes[primary], tag);
                 sleep(span);
                 clock.set(*skew);
                 // A failover or restart is only covered once the leases stamped meanwhile are over.
