@@ -23,13 +23,34 @@ impl Flavor {
     }
 
     /// The path of one of the flavor's programs: `server`, `cli` or `benchmark`.
+    /// `FENCEPOST_SERVER` names another build of the server.
     pub fn program(self, role: &str) -> PathBuf {
+        if let Some(path) = env::var_os("FENCEPOST_SERVER").filter(|_| role == "server") {
+            return path.into();
+        }
         let family = if self == Self::Valkey91 {
             "valkey"
         } else {
             "redis"
         };
         repo_root().join(format!(".tools/{self}/bin/{family}-{role}"))
+    }
+
+    /// Server arguments that have an I/O thread read and parse commands as often as it can.
+    pub fn io_threads(self) -> &'static str {
+        match self {
+            // No setting keeps its thread awake: it runs while four or more clients await replies.
+            Self::Redis70 => "--io-threads 2 --io-threads-do-reads yes",
+            Self::Redis88 => "--io-threads 2",
+            Self::Valkey91 => "--io-threads 2 --io-threads-always-active yes",
+        }
+    }
+
+    /// With `FENCEPOST_IO_THREADS=1`, every server is started with I/O threads.
+    pub(crate) fn args_from_env(self) -> impl Iterator<Item = &'static str> {
+        let is_on = env::var_os("FENCEPOST_IO_THREADS").is_some_and(|value| value == "1");
+        let args = if is_on { self.io_threads() } else { "" };
+        args.split_ascii_whitespace()
     }
 }
 

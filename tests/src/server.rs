@@ -322,6 +322,7 @@ impl Server {
             .open(self.dir().join(LOG_FILE))
             .expect("open the log");
         command
+            .args(self.flavor().args_from_env())
             .args(&self.setup.args)
             .envs(self.setup.env.iter().cloned())
             .current_dir(self.dir())

@@ -1,0 +1,217 @@
+//! Sets on servers with I/O threads, which may look for a command's keys off the main thread.
+//! Nodes 0, 1 and 2 of a cluster serve the tags `{b}`, `{c}` and `{a}`.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use fencepost_tests::{
+    Client, Deployment, Flavor, LONG, Reply, Server, ServerBuilder, each_flavor, eventually,
+};
+
+const CLIENTS: usize = 40;
+/// A client stops at whichever of these comes first.
+const ROUNDS: usize = 500;
+const LOAD_TIME: Duration = Duration::from_secs(5);
+
+const SCRIPT: &str = "return redis.pcall(unpack(ARGV))";
+
+fn threaded(flavor: Flavor) -> ServerBuilder {
+    Server::builder(flavor).args(flavor.io_threads())
+}
+
+/// Only some nodes get threads, because idle ones spin.
+fn cluster(flavor: Flavor, replicated: bool, threaded_nodes: [usize; 2]) -> Deployment {
+    Deployment::cluster(replicated, |node| match threaded_nodes.contains(&node) {
+        true => threaded(flavor),
+        false => Server::builder(flavor),
+    })
+}
+
+/// Each command that takes a set, for these names.
+fn set_commands(names: &[&str], token: i64) -> [String; 3] {
+    let set = format!("{} {} alice", names.len(), names.join(" "));
+    [
+        format!("LOCK.MACQUIRE {set}"),
+        format!("LOCK.MRENEW {set} {token}"),
+        format!("LOCK.MRELEASE {set} {token}"),
+    ]
+}
+
+/// A set of three, with `odd` at each position in turn.
+fn at_each_position(odd: &str) -> impl Iterator<Item = String> {
+    (0..3).flat_map(move |position| {
+        let mut names = vec!["{b}x", "{b}y"];
+        names.insert(position, odd);
+        set_commands(&names, 1)
+    })
+}
+
+/// The command's error when it is queued, or else what `EXEC` makes of it.
+fn in_transaction(client: &mut Client, command: &str) -> Reply {
+    let replies = client.pipeline(["MULTI", command, "EXEC"]);
+    match &replies[1..] {
+        [error @ Reply::Error(_), _] | [_, error @ Reply::Error(_)] => error.clone(),
+        _ => replies[2].items()[0].clone(),
+    }
+}
+
+/// The script declares one key of its own, so that only the command's names can be at fault.
+fn in_script(client: &mut Client, command: &str) -> Reply {
+    let mut args = vec!["EVAL", SCRIPT, "1", "{b}script"];
+    args.extend(command.split(' '));
+    client.call(args)
+}
+
+#[track_caller]
+fn assert_error(command: &str, reply: Reply, any_of: &[&str]) {
+    assert!(
+        matches!(&reply, Reply::Error(text) if any_of.iter().any(|part| text.contains(part))),
+        "{command}: {reply:?}"
+    );
+}
+
+#[track_caller]
+fn assert_untouched(server: &Server) {
+    assert_eq!(server.info_int("fencepost_grants"), 0);
+}
+
+/// Takes and frees sets, each of which shares a name with another client's. Counts the grants.
+fn take_sets(mut client: Client, index: usize) -> usize {
+    let start = Instant::now();
+    let set = format!("2 {{b}}own:{index} {{b}}pair:{} owner:{index}", index / 2);
+    let rounds = (0..ROUNDS).take_while(|_| start.elapsed() < LOAD_TIME);
+    let mut last = 0;
+    rounds
+        .inspect(|_| {
+            let token = client.take_set(&format!("{set} WAIT {LONG}"));
+            assert!(token > last);
+            last = token;
+            assert!(client.call(format!("LOCK.MRENEW {set} {token}")).int() > 0);
+            assert!(client.call(format!("LOCK.MRELEASE {set} {token}")).int() > 0);
+        })
+        .count()
+}
+
+#[test]
+fn a_cluster_node_with_a_replica_serves_sets_to_many_clients() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, true, [0, 3]);
+        let (primary, replica) = (&cluster.nodes[0], &cluster.nodes[3]);
+        primary.ok("CONFIG SET fencepost.sync-timeout 30000");
+        primary.ok("CONFIG RESETSTAT");
+        let grants: usize = thread::scope(|scope| {
+            let clients: Vec<_> = (0..CLIENTS)
+                .map(|index| scope.spawn(move || take_sets(primary.client(), index)))
+                .collect();
+            clients.into_iter().map(|c| c.join().unwrap()).sum()
+        });
+        let threaded_reads = primary.info_int("io_threaded_reads_processed");
+        println!("{flavor}: {grants} grants, {threaded_reads} threaded reads");
+        assert!(threaded_reads > 0, "the I/O thread was never used");
+        assert_eq!(primary.info_int("fencepost_grants"), grants as i64);
+
+        primary.client().take_set("2 {b}x {b}y alice");
+        replica.catch_up(primary);
+        for node in [primary, replica] {
+            eventually("only the last set is left", || {
+                node.info_int("fencepost_locks") == 2
+            });
+        }
+    });
+}
+
+#[test]
+fn a_set_is_routed_by_every_name() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, false, [0, 2]);
+        let mut client = cluster.nodes[0].client();
+        // What a script makes of MOVED and CROSSSLOT.
+        let elsewhere = ["non local key", "same slot"];
+        for command in set_commands(&["{a}x", "{a}y"], 1) {
+            assert_error(&command, client.call(&command), &["MOVED"]);
+            assert_error(&command, in_transaction(&mut client, &command), &["MOVED"]);
+            assert_error(&command, in_script(&mut client, &command), &elsewhere);
+        }
+        // Node 0 serves `{f}` too.
+        for command in at_each_position("{f}z") {
+            assert_error(&command, client.call(&command), &["CROSSSLOT"]);
+            let reply = in_transaction(&mut client, &command);
+            assert_error(&command, reply, &["CROSSSLOT"]);
+            assert_error(&command, in_script(&mut client, &command), &elsewhere);
+        }
+        // A server may first send the command to the node of its first name.
+        for command in at_each_position("{a}z") {
+            let mut reply = client.call(&command);
+            if reply.is_error("MOVED") {
+                reply = cluster.nodes[2].call(&command);
+            }
+            assert_error(&command, reply, &["CROSSSLOT"]);
+            let reply = in_transaction(&mut client, &command);
+            assert_error(&command, reply, &["CROSSSLOT", "MOVED"]);
+            assert_error(&command, in_script(&mut client, &command), &elsewhere);
+        }
+        cluster.nodes.iter().for_each(|node| assert_untouched(node));
+
+        in_transaction(&mut client, "LOCK.MACQUIRE 2 {b}1 {b}2 alice").token();
+        in_script(&mut client, "LOCK.MACQUIRE 2 {b}3 {b}4 alice").token();
+    });
+}
+
+#[test]
+fn a_set_is_checked_against_the_acl_by_every_name() {
+    each_flavor(|flavor| {
+        let (single, cluster) = (threaded(flavor).start(), cluster(flavor, false, [0, 1]));
+        for server in [&single, &cluster.nodes[0]] {
+            let mut client = server.client();
+            client.ok("ACL SETUSER app on nopass ~{b}x ~{b}y ~{b}script %R~{b}read +@all");
+            client.ok("AUTH app any");
+            for command in at_each_position("{b}secret").chain(at_each_position("{b}read")) {
+                assert_error(&command, client.call(&command), &["NOPERM"]);
+                assert_error(&command, in_transaction(&mut client, &command), &["NOPERM"]);
+                let reply = in_script(&mut client, &command);
+                assert_error(&command, reply, &["ACL failure", "can't access"]);
+            }
+            assert_untouched(server);
+            // Neither the count nor the owner is taken for a key.
+            client.take_set("2 {b}x {b}y alice");
+        }
+    });
+}
+
+#[test]
+fn a_set_that_a_slot_move_has_split_is_served_by_neither_node() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, false, [0, 1]);
+        let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
+        let token = source.client().take_set("2 {b}here {b}gone alice");
+        let slot = source.slot("{b}");
+        source.begin_move(slot, target);
+        source.migrate(&["{b}gone"], target);
+
+        // Neither node can tell a free name from one that the other holds.
+        let names = ["{b}here", "{b}gone", "{b}free"];
+        let pairs = names.into_iter().flat_map(|a| names.map(|b| [a, b]));
+        let split = pairs.filter(|[a, b]| a != b);
+        for command in split.flat_map(|names| set_commands(&names, token)) {
+            for (node, first, refusals) in [
+                (source, "PING", &["TRYAGAIN", "ASK"][..]),
+                (source, "ASKING", &["TRYAGAIN", "ASK"]),
+                (target, "PING", &["MOVED"]),
+                (target, "ASKING", &["TRYAGAIN"]),
+            ] {
+                let what = format!("{first}, {command} on port {}", node.port());
+                let mut client = node.client();
+                client.ok(first);
+                assert_error(&what, client.call(&command), refusals);
+                client.ok(first);
+                assert_error(&what, in_transaction(&mut client, &command), refusals);
+            }
+        }
+
+        source.finish_move(slot, target);
+        assert_untouched(target);
+        let [_, renew, _] = set_commands(&["{b}here", "{b}gone"], token);
+        assert!(target.call(renew).int() > 0);
+        assert!(target.client().holders("{b}free").is_empty());
+    });
+}
