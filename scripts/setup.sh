@@ -7,7 +7,8 @@
 #   linters     rustfmt and clippy
 #   libclang    a C compiler and libclang, for the module's bindings
 #   wasm        Rust's wasm target, and clang and lld for policies in C
-#   servers     redis-7.0, redis-8.8 and valkey-9.1 in .tools/; each is a THING too
+#   servers     redis-7.0, redis-8.8 and valkey-9.1 in .tools/, and redis-7.0.4 for the module to
+#               refuse; each is a THING too, as is any other redis-X.Y.Z or valkey-X.Y.Z
 #   any-server  redis-8.8, or failing that the system's Redis
 #   faketime    libfaketime, for the clock tests
 #
@@ -46,7 +47,8 @@ build_server() {
 }
 
 setup_server() {
-    local name=$1 version=$2 repository=$3 family=${1%-*}
+    local name=$1 version=$2 family=${1%-*} repository=https://github.com/redis/redis
+    [[ $family == redis ]] || repository=https://github.com/valkey-io/valkey
     [[ -x .tools/$name/bin/$family-server ]] ||
         conda_install "$name" "$family-server=$version" ||
         build_server "$name" "$family" "$version" "$repository" ||
@@ -63,10 +65,11 @@ setup() {
         has_libclang || system_install libclang-dev clang-devel
         ;;
     wasm) setup_wasm ;;
-    redis-7.0) setup_server "$1" 7.0.12 https://github.com/redis/redis ;;
-    redis-8.8) setup_server "$1" 8.8.0 https://github.com/redis/redis ;;
-    valkey-9.1) setup_server "$1" 9.1.0 https://github.com/valkey-io/valkey ;;
-    servers) for server in redis-7.0 redis-8.8 valkey-9.1; do setup "$server"; done ;;
+    redis-7.0) setup_server "$1" 7.0.12 ;;
+    redis-8.8) setup_server "$1" 8.8.0 ;;
+    valkey-9.1) setup_server "$1" 9.1.0 ;;
+    redis-*.*.* | valkey-*.*.*) setup_server "$1" "${1#*-}" ;;
+    servers) for server in redis-7.0 redis-8.8 valkey-9.1 redis-7.0.4; do setup "$server"; done ;;
     any-server) (setup redis-8.8) || has redis-server || system_install redis-server redis ;;
     faketime)
         exists '/usr/lib/*/faketime/libfaketime.so.1' '/usr/lib*/faketime/libfaketime.so.1' ||
