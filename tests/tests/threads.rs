@@ -55,9 +55,9 @@ fn in_transaction(client: &mut Client, command: &str) -> Reply {
     }
 }
 
-/// The script declares one key of its own, so that only the command's names can be at fault.
+/// The script declares no key, so that only the command's names can be at fault.
 fn in_script(client: &mut Client, command: &str) -> Reply {
-    let mut args = vec!["EVAL", SCRIPT, "1", "{b}script"];
+    let mut args = vec!["EVAL", SCRIPT, "0"];
     args.extend(command.split(' '));
     client.call(args)
 }
@@ -152,6 +152,7 @@ fn a_set_is_routed_by_every_name() {
         }
         cluster.nodes.iter().for_each(|node| assert_untouched(node));
 
+        // Shows that the refusals above were for the names.
         in_transaction(&mut client, "LOCK.MACQUIRE 2 {b}1 {b}2 alice").token();
         in_script(&mut client, "LOCK.MACQUIRE 2 {b}3 {b}4 alice").token();
     });
@@ -163,7 +164,7 @@ fn a_set_is_checked_against_the_acl_by_every_name() {
         let (single, cluster) = (threaded(flavor).start(), cluster(flavor, false, [0, 1]));
         for server in [&single, &cluster.nodes[0]] {
             let mut client = server.client();
-            client.ok("ACL SETUSER app on nopass ~{b}x ~{b}y ~{b}script %R~{b}read +@all");
+            client.ok("ACL SETUSER app on nopass ~{b}x ~{b}y %R~{b}read +@all");
             client.ok("AUTH app any");
             for command in at_each_position("{b}secret").chain(at_each_position("{b}read")) {
                 assert_error(&command, client.call(&command), &["NOPERM"]);
@@ -205,6 +206,9 @@ fn a_set_that_a_slot_move_has_split_is_served_by_neither_node() {
                 assert_error(&what, client.call(&command), refusals);
                 client.ok(first);
                 assert_error(&what, in_transaction(&mut client, &command), refusals);
+                client.ok(first);
+                let reply = in_script(&mut client, &command);
+                assert_error(&what, reply, &["TRYAGAIN", "non local key", "migrat"]);
             }
         }
 
