@@ -1,0 +1,65 @@
+//! The arguments of `LOCK.MACQUIRE`, which has all that the other commands have but a token.
+
+#![no_main]
+#![allow(dead_code, reason = "the included files have other uses")]
+
+#[path = "../../../module/src/commands/error.rs"]
+mod error;
+#[path = "../../../module/src/commands/words.rs"]
+mod words;
+
+use std::collections::BTreeSet;
+
+use error::Error;
+use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, SET_NAMES, TOKENS};
+use fencepost_core::{Limit, Millis, Patience};
+use words::Words;
+
+fn number(word: &[u8]) -> u64 {
+    let text = str::from_utf8(word).expect("digits");
+    (text.parse::<i64>().expect("a number").try_into()).expect("not negative")
+}
+
+fn check_token(args: &[&[u8]]) -> Result<(), Error> {
+    let token = Words(args).token()?;
+    assert!(token.0 == number(args[0]) && token.0 < TOKENS);
+    Ok(())
+}
+
+fn check_set(args: &[&[u8]]) -> Result<(), Error> {
+    let mut words = Words(args);
+    let names = words
+        .names()?
+        .inspect(|(name, word)| assert_eq!(name, word));
+    let names: Vec<_> = names.map(|(name, _)| name).collect();
+    let (given, rest) = args[1..].split_at(number(args[0]) as usize);
+    assert!(names.iter().eq(BTreeSet::from_iter(given)));
+    assert!((1..=SET_NAMES).contains(&names.len()));
+    assert!(names.iter().all(|name| name.len() <= NAME_BYTES));
+
+    let request = words.request()?;
+    assert!(request.owner.0 == rest[0] && (1..=OWNER_BYTES).contains(&rest[0].len()));
+    let after = |keyword: &[u8]| {
+        let mut pairs = rest[1..].windows(2);
+        let pair = pairs.find(|pair| pair[0].eq_ignore_ascii_case(keyword))?;
+        Some(Millis(number(pair[1]).try_into().expect("32 bits")))
+    };
+    assert!(request.ttl == after(b"TTL") && request.ttl != Some(Millis::ZERO));
+    match request.patience {
+        Patience::Try => assert!(after(b"WAIT").or(after(b"QUEUE")) <= Some(Millis::ZERO)),
+        Patience::Wait(span) => assert!(Some(span) == after(b"WAIT") && span > Millis::ZERO),
+        Patience::Queue(span) => assert!(Some(span) == after(b"QUEUE") && span > Millis::ZERO),
+    }
+    assert!(request.limit.is_valid() && request.limit != Limit::CLOSED);
+    Ok(())
+}
+
+libfuzzer_sys::fuzz_target!(|line: &[u8]| {
+    let args = fencepost_fuzz::words(line);
+    for result in [check_token(&args), check_set(&args)] {
+        if let Err(Error(text)) = result {
+            assert!(text.starts_with("ERR ") && text.len() < 400, "{text}");
+            fencepost_fuzz::assert_one_line(&text);
+        }
+    }
+});
