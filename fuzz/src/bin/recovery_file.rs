@@ -52,7 +52,8 @@ static ORIGINAL: LazyLock<Original> = LazyLock::new(|| {
     let mut engine = engine(NoPolicy);
     engine.tick(clocks(START));
     let tokens = NAMES.map(|name| acquire(&mut engine, START, name, TTL_MS).unwrap());
-    let words = engine.ledger().bytes().as_chunks().0.iter();
+    let bytes = engine.ledger().bytes();
+    let words = bytes.as_chunks().0.iter();
     let words: Vec<_> = words.copied().map(u64::from_le_bytes).collect();
     let mut indexed = words.iter().enumerate();
     assert!(
