@@ -74,9 +74,10 @@ pub(crate) fn append(bytes: &mut Vec<u8>, value: &impl Serialize) {
     postcard::to_io(value, bytes).expect("a Vec takes any write");
 }
 
-pub(crate) fn check_token(token: Token) -> Result<Token, Damage> {
-    // Half the range is left for the tokens that must follow it.
-    let is_possible = (1..TOKENS / 2).contains(&token.0);
+/// The bound rises with the clock, as tokens do. With a fixed one, a token just under it would be
+/// followed by others that this very server could not load again.
+pub(crate) fn check_token(token: Token, now: Instant) -> Result<Token, Damage> {
+    let is_possible = (1..TOKENS.min(now.0 + TOKENS / 2)).contains(&token.0);
     is_possible
         .then_some(token)
         .ok_or(Damage::Impossible("token"))
@@ -198,7 +199,7 @@ impl<'a> StoredHold<'a> {
         Ok(Hold {
             owner: Owner(self.owner),
             lease: Lease {
-                token: check_token(self.token)?,
+                token: check_token(self.token, clocks.now)?,
                 granted: Instant(deadline.0.saturating_sub(length_us)),
                 deadline,
                 ttl: self.ttl,

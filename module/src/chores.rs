@@ -207,7 +207,7 @@ impl Node {
             return self.chores.do_soon();
         }
         confirmations.time_out(now, file.problem());
-        if file.is_syncing() {
+        if file.syncing_since().is_some() {
             self.chores.do_by(now + SYNC_POLL);
         }
     }

@@ -224,6 +224,7 @@ impl Node {
             self.clock.both(),
         );
         let steps = record::read(record, clocks)?;
+        self.engine.expect(clocks.now, &steps);
         let mut open = ctx.open(name);
         _ = self.reconcile(
             clocks.now,

@@ -1,10 +1,10 @@
 //! A blocking client that hides nothing: no retry, no redirect, and errors are ordinary replies.
 
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
-use crate::{PATIENCE, Reply};
+use crate::{PATIENCE, Reply, eventually};
 
 /// One command: a line that is split at white space, or a list of exact arguments.
 pub trait Request {
@@ -145,7 +145,25 @@ impl Client {
             .get_mut()
             .write_all(&wire)
             .expect("send a pipeline");
-        (0..count).map(|_| self.read()).collect()
+        (0..count).map(|_| self.read_pipelined()).collect()
+    }
+
+    /// Valkey 9.1 can leave a long pipeline unread behind a command that blocked, until more comes.
+    #[track_caller]
+    fn read_pipelined(&mut self) -> Reply {
+        if !self.stream.buffer().is_empty() {
+            return self.read();
+        }
+        self.set_timeout(Duration::from_millis(200));
+        eventually("a reply comes", || {
+            let has_come = self.stream.fill_buf().is_ok();
+            if !has_come {
+                _ = self.stream.get_mut().write_all(b"\r\n");
+            }
+            has_come
+        });
+        self.set_timeout(PATIENCE);
+        self.read()
     }
 
     /// Whether a reply, or the end of the stream, has arrived and is still unread.

@@ -4,17 +4,16 @@ use std::cell::Cell;
 use std::env::consts::ARCH;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::SystemTime;
 
 use tempfile::TempDir;
 
-use crate::{Client, LONG, Server, ServerBuilder, eventually, repo_root};
-
-const SHIM: &str = "no_deepbind.so";
+use crate::shim::compile_shim;
+use crate::{Client, LONG, Server, ServerBuilder, eventually};
 
 pub struct WallClock {
     dir: TempDir,
+    shim: PathBuf,
     ahead_s: Cell<i64>,
 }
 
@@ -22,8 +21,8 @@ impl WallClock {
     /// A clock that is this many seconds ahead of the machine's.
     pub fn ahead(seconds: i64) -> Self {
         let dir = TempDir::with_prefix("fencepost-clock-").expect("make a temporary directory");
-        compile_shim(&dir.path().join(SHIM));
         let clock = Self {
+            shim: compile_shim(dir.path(), &[]),
             dir,
             ahead_s: Cell::default(),
         };
@@ -47,9 +46,8 @@ impl WallClock {
             Path::new(&library).exists(),
             "{library} is missing (`make setup` installs libfaketime)"
         );
-        let shim = self.dir.path().join(SHIM);
         setup
-            .env("LD_PRELOAD", format!("{}:{library}", shim.display()))
+            .env("LD_PRELOAD", format!("{}:{library}", self.shim.display()))
             .env("FAKETIME_TIMESTAMP_FILE", self.file())
             .env("FAKETIME_NO_CACHE", "1")
             .env("FAKETIME_DONT_FAKE_MONOTONIC", "1")
@@ -83,17 +81,6 @@ impl WallClock {
     fn file(&self) -> PathBuf {
         self.dir.path().join("offset")
     }
-}
-
-fn compile_shim(library: &Path) {
-    let status = Command::new("cc")
-        .args(["-O2", "-shared", "-fPIC", "-o"])
-        .arg(library)
-        .arg(repo_root().join("tests/src/no_deepbind.c"))
-        .arg("-ldl")
-        .status()
-        .expect("run cc (`make setup` installs it)");
-    assert!(status.success(), "cc ended with {status}");
 }
 
 fn machine_time_ms() -> i64 {

@@ -9,6 +9,7 @@ use crate::{Clocks, Db, Hold, Instant, Key, KeyBuf, Limit, Token};
 impl<P: Policy> Engine<P> {
     /// Applies what a primary, a file or another node decided. It runs no hook and checks no limit.
     pub fn apply(&mut self, now: Instant, key: Key<'_>, steps: &[Step<Hold<'_>>]) {
+        self.expect(now, steps);
         let spot = &self.table.spot(key);
         for step in steps {
             match *step {
@@ -27,9 +28,18 @@ impl<P: Policy> Engine<P> {
         self.waiting.wake_by(key, now);
     }
 
+    /// Notes how long these steps' leases are, so that recovery covers any that a fault keeps out of
+    /// the table.
+    pub fn expect(&mut self, now: Instant, steps: &[Step<Hold<'_>>]) {
+        for step in steps {
+            if let Step::Put(hold) = step {
+                self.table.ledger.cover(now, hold.lease.reopens());
+            }
+        }
+    }
+
     fn put(&mut self, now: Instant, spot: &Spot<'_>, hold: Hold<'_>) {
         self.tokens.observe(now, hold.lease.token);
-        self.table.ledger.cover(now, hold.lease.reopens());
         self.table.ledger.toggle_placeholder(spot);
         self.drop_grant(spot, hold.lease.token);
         if let Some(earlier) = self.table.get(spot).and_then(|lock| lock.of(hold.owner)) {

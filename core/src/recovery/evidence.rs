@@ -2,8 +2,8 @@
 
 use super::words::{self, boot_value, checked, word};
 use super::{Cause, Holdback, Ledger};
-use crate::bounds::{CELLS, CLOCK_SKEW, TOKENS};
-use crate::{Clocks, Instant, Millis, Token};
+use crate::bounds::{CELLS, CLOCK_SKEW};
+use crate::{Clocks, Instant, Millis, Token, record};
 
 /// Covers the ceiling's last moves, which a power loss may have undone.
 const UNSYNCED_TOKENS: Millis = Millis(120_000);
@@ -54,7 +54,8 @@ impl Evidence {
         let heartbeat = field(word::HEARTBEAT)?;
         let stamp = (heartbeat + field(word::WALL_LEAD)?) * 1000;
         let longest = Millis(field(word::LONGEST_RECENT_LEASE)?.try_into().ok()?);
-        let ceiling = Some(field(word::TOKEN_CEILING)? * 1000).filter(|&c| c < TOKENS / 2)?;
+        let ceiling = field(word::TOKEN_CEILING)? * 1000;
+        record::check_token(Token(ceiling + 1), clocks.now).ok()?;
         let same_boot = !boot.is_empty() && field(word::BOOT)? == boot_value(boot);
         let is_current = same_boot || field(word::CLOSED)? == 1;
 

@@ -149,6 +149,6 @@ impl Holdback {
             })
         });
         let holdbacks = holdbacks.collect::<Result<_, Damage>>()?;
-        Ok((record::check_token(reading)?, holdbacks))
+        Ok((record::check_token(reading, clocks.now)?, holdbacks))
     }
 }

@@ -10,7 +10,7 @@ use super::{Call, Error, Outcome};
 use crate::callers::grant_reply;
 use crate::confirm::{Untold, awaited_sync, unsynced};
 use crate::effects::{Effects, Names, Opened};
-use crate::ffi::{CallError, Ctx, Reply, Str};
+use crate::ffi::{Ctx, Reply, Str};
 use crate::keys::Missing;
 use crate::node::Node;
 use crate::slots::slot_of;
@@ -67,11 +67,11 @@ fn check_route(ctx: Ctx<'_>, names: &[&[u8]]) -> Result<(), Error> {
     if names[1..].iter().any(|name| slot_of(name) != slot) {
         return refuse("CROSSSLOT Keys in request don't hash to the same slot");
     }
-    match ctx.probe(names) {
-        Ok(()) => Ok(()),
-        Err(CallError::NotLocal) => refuse("TRYAGAIN these names' slot is half moved"),
-        Err(CallError::Other) => refuse("TRYAGAIN this node cannot write these names now"),
-    }
+    (ctx.probe(names)).or_else(|_| {
+        refuse(
+            "TRYAGAIN the server refuses these names together, as it does while their slot moves",
+        )
+    })
 }
 
 impl Node {
@@ -121,25 +121,29 @@ impl Node {
     fn tell(
         &mut self,
         Call { ctx, now, .. }: Call<'_>,
-        grant: Grant,
+        mut grant: Grant,
         reply: Reply,
         untold: impl FnOnce() -> Untold,
     ) -> Outcome {
-        if self.site.callers.confirmations.must_wait(&grant) {
-            if let Some(client) = ctx.block() {
-                (self.site.callers.confirmations).hold(client, reply, grant, untold);
-                return Ok(Reply::Later);
-            }
-            if awaited_sync(&grant).is_some_and(|sync| !self.hurry_sync(ctx, now, sync)) {
-                self.site.callers.confirmations.failures += 1;
-                if grant.is_new {
-                    self.site.callers.confirmations.withdraw_soon(untold());
-                    self.chores.do_soon();
-                }
-                return Err(Error(unsynced(self.recovery_file.problem())));
-            }
+        if awaited_sync(&grant).is_some_and(|sync| self.hurry_sync(ctx, now, sync)) {
+            grant.awaits = None;
         }
-        self.site.callers.confirmations.told(grant.token);
+        let confirmations = &mut self.site.callers.confirmations;
+        if confirmations.must_wait(&grant)
+            && let Some(client) = ctx.block()
+        {
+            confirmations.hold(client, reply, grant, untold);
+            return Ok(Reply::Later);
+        }
+        if awaited_sync(&grant).is_some() {
+            confirmations.failures += 1;
+            if grant.is_new {
+                confirmations.withdraw_soon(untold());
+                self.chores.do_soon();
+            }
+            return Err(Error(unsynced(self.recovery_file.problem())));
+        }
+        confirmations.told(grant.token);
         Ok(reply)
     }
 }

@@ -28,7 +28,7 @@ impl Ctx<'_> {
     ///
     /// There is no server timeout: those run late, and on Redis 7.0 can lose a reply.
     pub fn block(self) -> Option<Blocked> {
-        self.1.filter(|_| self.may_block())?.set(true);
+        let is_blocked = self.1.filter(|_| self.may_block())?;
         // SAFETY: the context is a live command's, and the callbacks agree on the private data.
         let handle = unsafe {
             let handle =
@@ -36,6 +36,7 @@ impl Ctx<'_> {
             api!(RedisModule_SetDisconnectCallback)(handle, Some(disconnected));
             handle
         };
+        is_blocked.set(true);
         Some(Blocked {
             handle,
             reply: None,

@@ -31,7 +31,7 @@ pub struct RecoveryFile {
     inherited: Option<Vec<u8>>,
     /// Files whose making or forwarding a power loss could still undo.
     unsettled: Vec<Arc<Claim>>,
-    sync: Option<Receiver<io::Result<()>>>,
+    sync: Option<(Instant, Receiver<io::Result<()>>)>,
     /// The kernel reports a failed write once, and then forgets the pages.
     needs_rewrite: bool,
     problem: Option<String>,
@@ -114,7 +114,7 @@ impl RecoveryFile {
             self.report(ledger, mended);
         }
         if self.is_sync_due(ledger) {
-            self.begin_sync(ledger);
+            self.begin_sync(now, ledger);
         }
     }
 
@@ -124,8 +124,8 @@ impl RecoveryFile {
     }
 
     #[inline]
-    pub fn is_syncing(&self) -> bool {
-        self.sync.is_some()
+    pub fn syncing_since(&self) -> Option<Instant> {
+        self.sync.as_ref().map(|(since, _)| *since)
     }
 
     /// Why the file cannot be kept.
@@ -172,7 +172,7 @@ impl RecoveryFile {
         self.problem = problem;
     }
 
-    fn begin_sync(&mut self, ledger: &mut Ledger) {
+    fn begin_sync(&mut self, now: Instant, ledger: &mut Ledger) {
         let (claim, unsettled) = (self.claim.clone(), std::mem::take(&mut self.unsettled));
         let (sender, outcome) = sync_channel(1);
         let sync = move || {
@@ -185,12 +185,16 @@ impl RecoveryFile {
         _ = thread::Builder::new()
             .name("fencepost-sync".into())
             .spawn(sync);
-        self.sync = Some(outcome);
+        self.sync = Some((now, outcome));
     }
 
     /// Waits up to `patience` for the sync that is under way, if any.
     pub fn await_sync(&mut self, ledger: &mut Ledger, patience: Duration) {
-        let outcome = match self.sync.as_ref().map(|sync| sync.recv_timeout(patience)) {
+        let outcome = match self
+            .sync
+            .as_ref()
+            .map(|(_, sync)| sync.recv_timeout(patience))
+        {
             None | Some(Err(RecvTimeoutError::Timeout)) => return,
             Some(Err(RecvTimeoutError::Disconnected)) => {
                 Err(io::Error::other("no thread can start"))

@@ -16,7 +16,7 @@ use crate::node::Node;
 use crate::slots::Shard;
 use crate::{cluster, settings};
 
-/// How long one turn of the event loop may wait for the disk, for clients that cannot be blocked.
+/// The longest that the main thread waits for one sync, and in one turn of the event loop.
 const SYNC_PATIENCE: Millis = Millis(3);
 
 impl Node {
@@ -56,15 +56,19 @@ impl Node {
         }
     }
 
-    /// Says whether the sync has ended, after waiting a moment for it.
+    /// Says whether the sync has ended, after waiting a moment for it. That is all that a client in
+    /// `MULTI` can be given. It also spares others from being blocked, after which Valkey 9.1 can
+    /// leave the rest of a long pipeline unread.
     #[cold]
     pub fn hurry_sync(&mut self, ctx: Ctx<'_>, now: Instant, sync: SyncId) -> bool {
-        let gives_up = *self.sync_patience_ends.get_or_insert(now + SYNC_PATIENCE);
+        let turn_ends = *self.sync_patience_ends.get_or_insert(now + SYNC_PATIENCE);
         let (file, ledger) = (&mut self.recovery_file, self.engine.ledger());
         loop {
             let now = self.clock.now();
             file.tend(ctx.locked(), now, ledger);
-            if ledger.disk.has_ended(sync) || gives_up <= now || !file.is_syncing() {
+            let gives_up =
+                (file.syncing_since()).map_or(now, |since| turn_ends.min(since + SYNC_PATIENCE));
+            if ledger.disk.has_ended(sync) || gives_up <= now {
                 return ledger.disk.has_ended(sync);
             }
             file.await_sync(ledger, Duration::from_micros(gives_up.micros_since(now)));

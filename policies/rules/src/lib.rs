@@ -160,11 +160,10 @@ impl Rule {
     /// `held_ms` is below the longest hold.
     #[inline(always)]
     fn bound(&self, ttl_ms: u32, held_ms: u32) -> u32 {
-        let or_max = |limit: Option<NonZeroU32>| limit.map_or(u32::MAX, NonZeroU32::get);
         ttl_ms
             .max(or_zero(self.ttl_min_ms))
-            .min(or_max(self.ttl_max_ms))
-            .min(or_max(self.hold_max_ms) - held_ms)
+            .min(self.ttl_max_ms.map_or(u32::MAX, NonZeroU32::get))
+            .min((self.hold_max_ms).map_or(u32::MAX, |longest| longest.get() - held_ms))
     }
 
     /// A reason that names this rule.

@@ -11,6 +11,7 @@ mod policy;
 mod python;
 mod replica;
 mod scale;
+mod steps;
 
 use anyhow::Result;
 
@@ -32,7 +33,7 @@ const fn section(
     Section { name, title, run }
 }
 
-pub const SECTIONS: [Section; 18] = [
+pub const SECTIONS: [Section; 19] = [
     section("cpu", "Server CPU per acquire and release", cpu::run),
     section("contention", "Many clients on one name", contention::run),
     section("threads", "Many threads on one name", contention::threads),
@@ -45,6 +46,7 @@ pub const SECTIONS: [Section; 18] = [
     section("locks", "Ten million locks", scale::locks),
     section("waiters", "Ten thousand waiters", scale::waiters),
     section("sweep", "A million leases ending together", scale::sweep),
+    section("steps", "The longest steps", steps::run),
     section("snapshot", "Loading a snapshot", scale::snapshot),
     section("cluster", "Three primaries", cluster::run),
     section("commands", "Every command", commands::run),

@@ -13,7 +13,7 @@ use crate::stall::Stall;
 use crate::swarm::{Load, Swarm};
 
 const MILLION: usize = 1_000_000;
-const STALL: f64 = 5e-3;
+pub const STALL: f64 = 5e-3;
 /// Redis doubles its key tables at 8.4 million, and then moves a bucket at each lookup.
 const REHASHING_PAIRS: usize = 3 * MILLION;
 
