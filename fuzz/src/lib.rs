@@ -3,6 +3,8 @@
 #[path = "../../core/tests/support/mod.rs"]
 pub mod support;
 
+use std::collections::HashSet;
+
 use fencepost_core::bounds::TOKENS;
 use fencepost_core::policy::NoPolicy;
 use fencepost_core::recovery::Holdback;
@@ -54,15 +56,22 @@ pub fn check_node_record(record: &[u8]) {
         return;
     };
     let mut engine = engine(NoPolicy);
-    engine.serve_partitions(START, Some((0..20).collect()));
+    engine.serve_partitions(Some((0..20).collect()));
     engine.observe_token(START, reading);
     for holdback in &holdbacks {
         engine.learn_holdback(START, holdback.clone());
     }
-    // Nodes repeat what is news to them, so this would never end.
-    for holdback in holdbacks {
-        assert!(!engine.learn_holdback(START, holdback), "news twice");
+    // Nodes repeat what is news to them, so this would never end. A second holdback with one id
+    // is exempt: it is ignored at first, and may be news once the other is lifted.
+    let mut seen = HashSet::new();
+    if holdbacks
+        .iter()
+        .all(|it| seen.insert((it.id, it.is_lift())))
+    {
+        for holdback in holdbacks {
+            assert!(!engine.learn_holdback(START, holdback), "news twice");
+        }
     }
-    engine.serve_partitions(START, Some((0..10).collect()));
+    engine.serve_partitions(Some((0..10).collect()));
     assert_carries_on(&mut engine, "name", reading);
 }

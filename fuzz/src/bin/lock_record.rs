@@ -57,6 +57,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     if let Ok(copy) = copy {
         assert_eq!(copy, steps);
+        engine.check_invariants(START, [key(NAME.as_bytes())]);
         let open = held.iter().filter(|hold| hold.lease.limit != Limit::CLOSED);
         let count = open.clone().count();
         assert!(
