@@ -1,4 +1,5 @@
-PREFIX ?= /usr/local
+# Debian's systemd unit lets Redis map code only from /usr/lib.
+PREFIX ?= /usr
 PORT ?= 6379
 export CARGO_TARGET_DIR ?= target
 
@@ -8,8 +9,10 @@ RELEASE := $(CARGO_TARGET_DIR)/release
 BUILT := $(CARGO_TARGET_DIR)/built
 SOURCES := Cargo.toml Cargo.lock $(shell find core host module cli clients/rust policies \
 	-name target -prune -o -type f -print)
+# All but those that build a clone, or take a million locks through one connection.
+SERVER_TESTS := $(addprefix --test ,$(filter-out packaging scale,$(basename $(notdir $(wildcard tests/tests/*)))))
 
-.PHONY: build run cli setup programs test lint bench soak dist install uninstall help
+.PHONY: build run cli setup programs test lint smoke fuzz bench soak dist install uninstall help
 .NOTPARALLEL:
 
 build: ## Build the module, the fencepost command and the policies
@@ -30,9 +33,10 @@ setup: ## Install the three servers and the other tools that the tests use
 programs: setup build
 	cargo build $(CARGO_FLAGS)
 
-test: programs ## Run every test, on Redis 7.0, Redis 8.8 and Valkey 9.1
+test: programs ## Run every test, on Redis 7.0, Redis 8.8 and Valkey 9.1, and again with io-threads
 	cargo test --profile checked --locked -p fencepost-core
 	cargo test $(CARGO_FLAGS) --exclude fencepost-core --no-fail-fast
+	FENCEPOST_IO_THREADS=1 cargo test $(CARGO_FLAGS) --exclude fencepost-core --no-fail-fast $(SERVER_TESTS)
 	clients/python/check.sh test
 	examples/orders/run.sh
 
@@ -40,7 +44,15 @@ lint: ## Run rustfmt, clippy, ruff and mypy
 	@scripts/setup.sh rust libclang linters
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo fmt --manifest-path fuzz/Cargo.toml --check
+	cargo clippy --manifest-path fuzz/Cargo.toml --locked --target-dir "$(CARGO_TARGET_DIR)/fuzz" -- -D warnings
 	clients/python/check.sh lint
+
+smoke: programs ## Smoke-test the other server versions (ARGS="redis-7.2.11")
+	scripts/smoke.sh $(ARGS)
+
+fuzz: ## Fuzz the decoders and parsers (ARGS="target...", FUZZ_SECONDS=60)
+	scripts/fuzz.sh $(ARGS)
 
 bench: programs ## Measure against other locks (ARGS="--help")
 	"$(RELEASE)/bench" $(ARGS)
@@ -51,7 +63,7 @@ soak: programs ## Run the fault harness for a long time (ARGS="--help")
 dist: $(BUILT) ## Pack what `install` installs into a tarball in target/dist
 	@scripts/package.sh dist "$(or $(DIST_DIR),$(CARGO_TARGET_DIR)/dist)"
 
-install: $(BUILT) ## Install under PREFIX (/usr/local), staged in DESTDIR if set
+install: $(BUILT) ## Install under PREFIX (/usr), staged in DESTDIR if set
 	@scripts/package.sh install "$(DESTDIR)$(PREFIX)"
 
 uninstall: ## Remove what `install` installed

@@ -8,6 +8,8 @@ pub const NAME_BYTES: usize = 1024;
 pub const OWNER_BYTES: usize = 256;
 /// A set is granted in one step of the server's only thread.
 pub const SET_NAMES: usize = 1024;
+/// All the names of a set. That step hashes, compares and copies each several times.
+pub const SET_BYTES: usize = 256 << 10;
 /// The largest `LIMIT`. Beyond it, `SHARED` says what is meant.
 pub const PERMITS: u32 = 100_000;
 /// The longest `QUEUE`. Nothing else frees the place of a client that has gone.

@@ -219,3 +219,20 @@ fn a_set_that_a_slot_move_has_split_is_served_by_neither_node() {
         assert!(target.client().holders("{b}free").is_empty());
     });
 }
+
+/// Scripts and modules draw on one pool of clients, and Valkey 9.1 leaves its mark of a cross-slot
+/// call on the client that made it.
+#[test]
+fn a_script_that_spans_slots_costs_no_holder_its_set() {
+    each_flavor(|flavor| {
+        let cluster = cluster(flavor, false, [0, 1]);
+        let mut client = cluster.nodes[0].client();
+        let token = client.take_set("2 {b}x {b}y alice");
+        in_script(&mut client, "MSET {b}data 1 {f}data 2").error("ERR");
+        client.ok(format!("LOCK.MRENEW 2 {{b}}x {{b}}y alice {token}"));
+        assert_eq!(
+            client.call(format!("LOCK.MRELEASE 2 {{b}}x {{b}}y alice {token}")),
+            1
+        );
+    });
+}

@@ -279,6 +279,9 @@ impl<P: Policy> Engine<P> {
 
     /// Leaves a wake for when time alone will next make room on the name.
     pub(super) fn schedule(&mut self, now: Instant, spot: &Spot<'_>) {
+        if (self.waiting.queue(spot.key)).is_none_or(|queue| queue.is_woken(now)) {
+            return;
+        }
         let lease_ends =
             (self.table.get(spot)).map_or(Instant::NEVER, |lock| lock.first_deadline());
         let recovery_ends = self

@@ -36,6 +36,10 @@ impl Queue {
         (self.members.len().checked_ilog2()).filter(|&class| class > 0)
     }
 
+    pub fn is_woken(&self, now: Instant) -> bool {
+        self.wakes <= now
+    }
+
     pub fn head(&self) -> Option<Place> {
         self.line.first().copied()
     }

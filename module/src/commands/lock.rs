@@ -10,7 +10,7 @@ use super::{Call, Error, Outcome};
 use crate::callers::grant_reply;
 use crate::confirm::{Untold, awaited_sync, unsynced};
 use crate::effects::{Effects, Names, Opened};
-use crate::ffi::{Ctx, Reply, Str};
+use crate::ffi::{Content, Ctx, Reply, Str};
 use crate::keys::Missing;
 use crate::node::Node;
 use crate::slots::slot_of;
@@ -42,11 +42,12 @@ pub fn on_set<'a>(
     let mut words = Words(call.args);
     let (db, sorted) = (call.ctx.db(), words.names()?);
     node.require_primary()?;
-    if sorted.len() > 1 && call.ctx.flags().in_cluster() {
-        check_route(
-            call.ctx,
-            &sorted.clone().map(|(name, _)| name).collect::<Vec<_>>(),
-        )?;
+    let is_routed_in_part = sorted.len() > 1 && call.ctx.flags().in_cluster();
+    // Before any is opened: inside a keyed command, another slot's key cannot be.
+    if is_routed_in_part && !share_a_slot(sorted.clone().map(|(name, _)| name)) {
+        return Err(Error(
+            "CROSSSLOT Keys in request don't hash to the same slot".into(),
+        ));
     }
     let mut spots = SmallVec::<[_; 4]>::with_capacity(sorted.len());
     let mut keys = SmallVec::<[_; 4]>::with_capacity(sorted.len());
@@ -54,24 +55,30 @@ pub fn on_set<'a>(
         spots.push(node.engine.spot(Key { db, name }));
         keys.push(Opened::new(call.ctx, word));
     }
+    if is_routed_in_part
+        && keys
+            .iter()
+            .any(|it| matches!(it.key.content(), Content::Nothing))
+    {
+        require_whole_slot(call.ctx, &spots)?;
+    }
     let names = node.bring_into_step(call.now, &spots, &mut keys);
     body(node, call, names, words)
 }
 
 /// The server may have routed a set by its first name alone. During a slot move, that name can be
 /// here while another is held on the other node, and the set would give it a second holder.
-fn check_route(ctx: Ctx<'_>, names: &[&[u8]]) -> Result<(), Error> {
-    let refuse = |text: &str| Err(Error(text.into()));
-    // This comes first, since Valkey 9.1 refuses every probe after one that spanned slots.
-    let slot = slot_of(names[0]);
-    if names[1..].iter().any(|name| slot_of(name) != slot) {
-        return refuse("CROSSSLOT Keys in request don't hash to the same slot");
-    }
-    (ctx.probe(names)).or_else(|_| {
-        refuse(
-            "TRYAGAIN the server refuses these names together, as it does while their slot moves",
-        )
-    })
+fn require_whole_slot(ctx: Ctx<'_>, spots: &[Spot<'_>]) -> Result<(), Error> {
+    let names: Vec<_> = spots.iter().map(|spot| spot.key.name).collect();
+    let refusal =
+        "TRYAGAIN the server refuses these names together, as it does while their slot moves";
+    ctx.probe(&names).map_err(|_| Error(refusal.into()))
+}
+
+fn share_a_slot<'a>(names: impl Iterator<Item = &'a [u8]>) -> bool {
+    let mut slots = names.map(slot_of);
+    let first = slots.next();
+    slots.all(|slot| Some(slot) == first)
 }
 
 impl Node {

@@ -2,7 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, PERMITS, QUEUE_PATIENCE, SET_NAMES, TOKENS};
+use fencepost_core::bounds::{
+    NAME_BYTES, OWNER_BYTES, PERMITS, QUEUE_PATIENCE, SET_BYTES, SET_NAMES, TOKENS,
+};
 use fencepost_core::{Limit, Millis, Owner, Patience, Quoted, Request, Token};
 use smallvec::SmallVec;
 
@@ -74,6 +76,12 @@ impl<'a, W: Copy + Into<&'a [u8]>> Words<'a, W> {
         let mut names = SmallVec::<[_; 4]>::with_capacity(words.len());
         for &word in words {
             names.push((0, check_name(word.into())?, word));
+        }
+        let bytes: usize = names.iter().map(|(_, name, _)| name.len()).sum();
+        if bytes > SET_BYTES {
+            return Err(Error::new(format_args!(
+                "a set's names must total at most {SET_BYTES} bytes, not {bytes}"
+            )));
         }
         let shared = (names.iter()).fold(names[0].1, |shared, (_, name, _)| {
             shared_start(shared, name)

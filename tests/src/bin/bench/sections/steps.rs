@@ -1,7 +1,7 @@
 //! The longest that the main thread is taken, by the heaviest work that the limits allow.
 
 use anyhow::{Context, Result};
-use fencepost_core::bounds::{NAME_BYTES, SET_NAMES};
+use fencepost_core::bounds::{SET_BYTES, SET_NAMES};
 use fencepost_tests::{Client, LONG, Port, Reply, Server, eventually};
 
 use super::scale::STALL;
@@ -165,9 +165,9 @@ fn waiting_sets(stage: &mut Stage) -> Result<()> {
 }
 
 fn largest_sets(stage: &mut Stage) -> Result<()> {
-    let names = set(0, NAME_BYTES);
+    let names = set(0, SET_BYTES / SET_NAMES);
     stage.time_commands(
-        "A set of 1,024 names of 1,024 bytes: take, queue, renew, release",
+        "A set of 1,024 names of 256 bytes: take, queue, renew, release",
         |stage| {
             let token = stage.client.take_set(&format!("{names} alice"));
             stage
