@@ -24,6 +24,9 @@ pub const CLOCK_SKEW: Millis = Millis(5_000);
 /// Time for a client to reconnect and resend without losing its place.
 pub const RECONNECT_GRACE: Millis = Millis(2_000);
 
+/// Open connections on which one request can wait, having been resent. All are answered at once.
+pub const CALLERS: usize = 16;
+
 /// Ended grants remembered, to tell a resent release from a lost lease.
 pub const ENDINGS: usize = 1 << 16;
 /// Steps of one deadlock search. A cycle too large to find still ends with its leases.

@@ -168,6 +168,8 @@ impl Node {
         if (is_routines_turn || !is_behind) && std::mem::take(&mut self.chores.wants_routine) {
             self.do_routine(round);
         }
+        // At once, since a renamed key must be swept before its name is locked again.
+        self.take_turns(round, &[|node, round, _| node.scan_for_strays(round.ctx)]);
     }
 
     /// These never run out of places to look, so they get a slice at each cron, and more only
@@ -179,7 +181,6 @@ impl Node {
         // Each takes a step even if the slice is over.
         self.take_turns(round, &[Self::check_slot]);
         self.take_turns(round, &[Self::forget_moved]);
-        self.take_turns(round, &[|node, round, _| node.scan_for_strays(round.ctx)]);
     }
 
     /// Says whether all of them are done.

@@ -6,9 +6,6 @@ use crate::ffi::{Ctx, Event};
 use crate::node::Node;
 use crate::settings;
 
-/// Freeing more locks than this is left to another thread.
-const FREED_INLINE: usize = 10_000;
-
 impl Node {
     #[inline]
     pub fn handle(&mut self, ctx: Ctx<'_>, event: Event<'_>) {
@@ -59,7 +56,8 @@ impl Node {
             }
             Event::ShuttingDown => {
                 self.account_for_panics();
-                self.recovery_file.close(ctx.locked(), self.engine.ledger());
+                let now = self.now();
+                (self.recovery_file).close(ctx.locked(), now, self.engine.ledger());
             }
         }
         self.arm_if_asleep(ctx);
@@ -122,7 +120,8 @@ impl Node {
     pub fn flushed(&mut self, db: Option<Db>) {
         let before = self.engine.lock_count();
         let locks = self.engine.flush(db);
-        if before - self.engine.lock_count() > FREED_INLINE {
+        if self.engine.lock_count() < before {
+            // Even one name can have a million holders to free.
             // If no thread can start, the closure is dropped here, which frees them too.
             _ = std::thread::Builder::new().spawn(move || drop(locks));
         }

@@ -1,4 +1,4 @@
-//! A server's disk, whose syncs can be made to hang or fail.
+//! A server's disk, which can be made to hang, fail or fill up.
 
 use std::fs;
 
@@ -8,10 +8,14 @@ use crate::ServerBuilder;
 use crate::shim::compile_shim;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Syncs {
-    Work,
-    Stall,
-    Fail,
+pub enum DiskState {
+    Working,
+    /// Syncs wait.
+    Stalled,
+    /// Syncs fail.
+    Failing,
+    /// The module's writes fail.
+    OutOfSpace,
 }
 
 pub struct Disk(TempDir);
@@ -26,9 +30,9 @@ impl Disk {
         (Self(dir), setup)
     }
 
-    pub fn set(&self, syncs: Syncs) {
+    pub fn set(&self, state: DiskState) {
         let draft = self.0.path().join("draft");
-        fs::write(&draft, format!("{syncs:?}").to_lowercase()).expect("write the order");
+        fs::write(&draft, format!("{state:?}").to_lowercase()).expect("write the order");
         fs::rename(draft, self.0.path().join("order")).expect("publish the order");
     }
 }

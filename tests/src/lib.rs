@@ -40,7 +40,7 @@ pub use client::{Client, Request};
 pub use clock::WallClock;
 pub use cluster::Migration;
 pub use deployment::{Deployment, Node};
-pub use disk::{Disk, Syncs};
+pub use disk::{Disk, DiskState};
 pub use flavor::{Flavor, each_flavor, module_path, repo_root, target_dir};
 pub use hardened::harden;
 pub use holds::Holds;

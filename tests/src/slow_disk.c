@@ -1,5 +1,5 @@
-// An fdatasync that does as the file named by SLOW_DISK says: it waits while that starts with 's',
-// and fails if it starts with 'f'.
+// A disk that does as the first letter of the file named by SLOW_DISK says: (s)talled, (f)ailing or
+// (o)ut of space.
 
 #define _GNU_SOURCE
 #include <errno.h>
@@ -27,4 +27,12 @@ int fdatasync(int file) {
         return -1;
     }
     return syscall(SYS_fdatasync, file);
+}
+
+ssize_t pwrite64(int file, const void *bytes, size_t count, off64_t offset) {
+    if (order() == 'o') {
+        errno = ENOSPC;
+        return -1;
+    }
+    return syscall(SYS_pwrite64, file, bytes, count, offset);
 }

@@ -1,7 +1,7 @@
 //! The heaviest work that the limits allow is all done, and what passes them is refused.
 //! `core/tests/steps.rs` counts the work of each step, and `make bench` times it.
 
-use fencepost_core::bounds::{SET_BYTES, SET_NAMES};
+use fencepost_core::bounds::{CALLERS, SET_BYTES, SET_NAMES};
 use fencepost_tests::{Client, LONG, Server, each_flavor, each_server};
 
 fn set(name_bytes: usize) -> String {
@@ -97,6 +97,21 @@ fn hundreds_of_blocked_clients_all_hear_of_their_grants_and_timeouts() {
             readers
                 .iter_mut()
                 .all(|reader| reader.read().token() > token)
+        );
+    });
+}
+
+#[test]
+fn a_request_waits_on_its_latest_connections_only() {
+    each_server(|server, mut client| {
+        let token = client.take("job alice");
+        let mut resends: Vec<_> = (0..=CALLERS).map(|_| server.waiter("job bob")).collect();
+        assert!(resends.remove(0).read().is_nil());
+        client.release("job alice", token);
+        assert!(
+            resends
+                .iter_mut()
+                .all(|resend| resend.read().token() > token)
         );
     });
 }

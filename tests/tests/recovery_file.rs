@@ -4,8 +4,9 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
+use fencepost_core::recovery::Ledger;
 use fencepost_tests::{
-    Client, Disk, Holds, LONG, Server, Syncs, each_flavor, eventually, target_dir, wait_for,
+    Client, Disk, DiskState, Holds, LONG, Server, each_flavor, eventually, target_dir, wait_for,
 };
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -136,6 +137,79 @@ fn the_file_follows_the_port_and_is_found_from_either() {
             holds.assert_exclude(server);
             later.assert_exclude(server);
         }
+    });
+}
+
+#[test]
+fn restarts_may_go_back_and_forth_between_the_ports_that_a_server_has_had() {
+    each_flavor(|flavor| {
+        let first = Server::start(flavor);
+        let second = in_dir_of(&first);
+        first.ok(format!("CONFIG SET port {}", second.port()));
+        let (mut servers, mut holds) = ([first, second], Vec::new());
+        for round in 0..4 {
+            servers.iter_mut().for_each(Server::kill);
+            let server = &mut servers[round % 2];
+            server.restart();
+            holds
+                .iter()
+                .for_each(|holds: &Holds| holds.assert_exclude(server));
+            holds.push(Holds::take(server, &format!("{round}:")));
+            let size = fs::metadata(servers[0].recovery_file()).unwrap().len();
+            assert_eq!(
+                size,
+                Ledger::BYTES as u64,
+                "a restart here would need space"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_server_that_moves_onto_a_crashed_ones_file_keeps_its_leases_for_it() {
+    each_flavor(|flavor| {
+        let mut crashed = Server::start(flavor);
+        let holds = Holds::take(&crashed, "");
+        crashed.kill();
+        let mut mover = in_dir_of(&crashed);
+        mover.restart();
+        mover.ok(format!("CONFIG SET port {}", crashed.port()));
+        Holds::take(&crashed, "").release(&crashed);
+        mover.kill();
+        crashed.restart();
+        holds.assert_exclude(&crashed);
+    });
+}
+
+#[test]
+fn a_restart_in_a_dir_that_the_file_did_not_fit_into_frees_nothing() {
+    each_flavor(|flavor| {
+        let (full, setup) = (tempfile::tempdir().unwrap(), Server::builder(flavor));
+        let (disk, setup) = Disk::under(setup.args("--enable-protected-configs yes"));
+        let mut server = setup.start();
+        let holds = Holds::take(&server, "");
+        disk.set(DiskState::OutOfSpace);
+        server.ok(["CONFIG", "SET", "dir", full.path().to_str().unwrap()]);
+        assert!(findings(&server).contains("No space"));
+        server.kill();
+        disk.set(DiskState::Working);
+        server.setup = server.setup.clone().arg("--dir").arg(full.path());
+        server.restart();
+        holds.assert_exclude(&server);
+    });
+}
+
+#[test]
+fn a_disk_that_hangs_does_not_hang_a_shutdown() {
+    each_flavor(|flavor| {
+        let (disk, setup) = Disk::under(Server::builder(flavor));
+        let mut server = setup.start();
+        let holds = Holds::take(&server, "");
+        disk.set(DiskState::Stalled);
+        server.shutdown("NOSAVE");
+        disk.set(DiskState::Working);
+        server.restart();
+        holds.assert_exclude(&server);
     });
 }
 
@@ -280,7 +354,7 @@ fn only_a_lease_longer_than_the_file_covers_waits_for_the_disk() {
         let (disk, setup) = Disk::under(setup);
         let server = setup.start();
         let [mut short, mut long, mut renewer, mut heir] = [(); 4].map(|()| server.client());
-        disk.set(Syncs::Stall);
+        disk.set(DiskState::Stalled);
 
         long.send(format!("LOCK.ACQUIRE long alice TTL {LONG}"));
         let renewed = short.call("LOCK.ACQUIRE renewed bob").token();
@@ -294,10 +368,10 @@ fn only_a_lease_longer_than_the_file_covers_waits_for_the_disk() {
         short.call("LOCK.ACQUIRE short bob TTL 30000").token();
         assert!(![&long, &renewer, &heir].into_iter().any(Client::has_reply));
 
-        disk.set(Syncs::Work);
+        disk.set(DiskState::Working);
         assert!(long.read().token() < heir.read().token());
         assert_eq!(renewer.read(), LONG);
-        disk.set(Syncs::Stall);
+        disk.set(DiskState::Stalled);
         short.take("covered-now bob");
     });
 }
@@ -305,15 +379,15 @@ fn only_a_lease_longer_than_the_file_covers_waits_for_the_disk() {
 #[test]
 fn a_grant_that_the_disk_does_not_cover_in_time_is_withdrawn() {
     each_flavor(|flavor| {
-        for (syncs, in_multi) in [
-            (Syncs::Stall, false),
-            (Syncs::Stall, true),
-            (Syncs::Fail, false),
+        for (state, in_multi) in [
+            (DiskState::Stalled, false),
+            (DiskState::Stalled, true),
+            (DiskState::Failing, false),
         ] {
             let setup = Server::builder(flavor).args("--fencepost.sync-timeout 50");
             let (disk, setup) = Disk::under(setup);
             let server = setup.start();
-            disk.set(syncs);
+            disk.set(state);
             let acquire = format!("LOCK.ACQUIRE job alice TTL {LONG}");
             let reply = match in_multi {
                 true => server.client().pipeline(["MULTI", &acquire, "EXEC"])[2].items()[0].clone(),
@@ -325,7 +399,7 @@ fn a_grant_that_the_disk_does_not_cover_in_time_is_withdrawn() {
             server.ok("CONFIG SET fencepost.recovery no");
             server.client().take("unprotected alice");
             server.ok("CONFIG SET fencepost.recovery yes fencepost.sync-timeout 60000");
-            disk.set(Syncs::Work);
+            disk.set(DiskState::Working);
             server.client().take("job bob");
         }
     });

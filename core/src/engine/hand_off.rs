@@ -9,7 +9,7 @@
 //! is still at the head of the queue.
 
 use super::{Engine, HoldBuf};
-use crate::bounds::{ANSWER_WORK, RECONNECT_GRACE};
+use crate::bounds::{ANSWER_WORK, CALLERS, RECONNECT_GRACE};
 use crate::policy::{Ending, Policy};
 use crate::table::Spot;
 use crate::waiting::{State, Waiter};
@@ -22,11 +22,12 @@ use crate::{
 const RETRY: Millis = Millis(5);
 
 impl<P: Policy> Engine<P> {
-    /// Adds a blocked command to those that get this waiter's answer.
-    pub fn attach(&mut self, id: WaiterId, caller: Caller) {
-        if let Some(waiter) = self.waiting.get_mut(id) {
-            waiter.callers.push(caller);
-        }
+    /// Adds a blocked command to those that get this waiter's answer. If that makes too many, it
+    /// gives the oldest, which the server must answer as not granted.
+    pub fn attach(&mut self, id: WaiterId, caller: Caller) -> Option<Caller> {
+        let callers = &mut self.waiting.get_mut(id)?.callers;
+        callers.push(caller);
+        (callers.len() > CALLERS).then(|| callers.remove(0))
     }
 
     /// A caller's connection has closed. This grants nothing, so it is safe at any moment. It only

@@ -30,7 +30,7 @@ impl Disk {
     }
 
     /// The first sync that will store all that has been written so far.
-    pub(super) fn request(&mut self) -> SyncId {
+    pub fn request(&mut self) -> SyncId {
         self.is_wanted = true;
         SyncId(NonZeroU64::MIN.saturating_add(self.begun))
     }

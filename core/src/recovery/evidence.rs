@@ -27,6 +27,7 @@ impl Evidence {
     /// Reads any bytes at all. What cannot be believed counts as held. An empty `boot` means
     /// that the machine's boot cannot be identified.
     pub fn read(bytes: &[u8], boot: &[u8], clocks: Clocks, max_ttl: Millis) -> Self {
+        let boot = (!boot.is_empty()).then(|| boot_value(boot));
         Self::read_with_header(bytes, boot, clocks).unwrap_or_else(|| {
             let unknown = Cell {
                 digest: None,
@@ -41,12 +42,12 @@ impl Evidence {
         })
     }
 
-    /// Whether nothing at all could be believed.
-    pub(super) fn is_unreadable(bytes: &[u8], clocks: Clocks) -> bool {
-        Self::read_with_header(bytes, &[], clocks).is_none()
-    }
-
-    fn read_with_header(bytes: &[u8], boot: &[u8], clocks: Clocks) -> Option<Self> {
+    /// `None` if nothing at all can be believed.
+    pub(super) fn read_with_header(
+        bytes: &[u8],
+        boot: Option<u64>,
+        clocks: Clocks,
+    ) -> Option<Self> {
         let field = |index| checked(bytes, index);
         if bytes.len() != Ledger::BYTES || field(word::VERSION)? != words::VERSION {
             return None;
@@ -56,7 +57,7 @@ impl Evidence {
         let longest = Millis(field(word::LONGEST_RECENT_LEASE)?.try_into().ok()?);
         let ceiling = field(word::TOKEN_CEILING)? * 1000;
         record::check_token(Token(ceiling + 1), clocks.now).ok()?;
-        let same_boot = !boot.is_empty() && field(word::BOOT)? == boot_value(boot);
+        let same_boot = Some(field(word::BOOT)?) == boot;
         let is_current = same_boot || field(word::CLOSED)? == 1;
 
         let time = |index| {
@@ -99,6 +100,11 @@ impl Evidence {
             cause,
             cells,
         })
+    }
+
+    /// For each cell, when all that the file knows of it is over.
+    pub(super) fn ends(&self) -> impl Iterator<Item = Instant> {
+        (self.cells.iter()).map(|cell| cell.leased_until.max(cell.held_back_until))
     }
 
     /// Unless the loaded data is proved complete for a cell, when its leases have surely ended.

@@ -18,6 +18,8 @@ const RECENT: Millis = Millis(60_000);
 pub struct Ledger {
     words: Words,
     pub disk: Disk,
+    /// For each cell, the end of what an overwritten file knew. Empty if there was none.
+    carried: Vec<Instant>,
     ceiling: Token,
     longest: Millis,
     longest_this_period: Millis,
@@ -35,6 +37,7 @@ impl Ledger {
         Self {
             words,
             disk: Disk::default(),
+            carried: Vec::new(),
             ceiling: Token(0),
             longest: Millis::ZERO,
             longest_this_period: Millis::ZERO,
@@ -59,7 +62,7 @@ impl Ledger {
     /// run's clock was an hour ahead: under its header, this run's times would all seem to have
     /// passed. So times first rise to suit both headers, then the header changes, then the rest.
     pub fn takeover_stages(&self, old: &[u8], clocks: Clocks) -> Vec<Vec<u8>> {
-        if Evidence::is_unreadable(old, clocks) {
+        if Evidence::read_with_header(old, None, clocks).is_none() {
             return vec![self.unfinished_bytes()];
         }
         let mut raised = old.to_vec();
@@ -75,6 +78,29 @@ impl Ledger {
             words::put(&mut restamped, index, self.words.get(index));
         }
         vec![raised, restamped]
+    }
+
+    /// Keeps what a file says that this ledger is about to replace while it runs. That may be all
+    /// that is left of a crashed server's leases, which its restart will look for here. They are
+    /// not this server's, so it holds nothing back for them itself.
+    pub fn carry(&mut self, other: &[u8], clocks: Clocks) {
+        let boot = self.words.get(word::BOOT);
+        let Some(evidence) = Evidence::read_with_header(other, Some(boot), clocks) else {
+            return;
+        };
+        self.note_token(evidence.token_floor);
+        self.carried.resize(CELLS, Instant(0));
+        for (cell, end) in evidence
+            .ends()
+            .enumerate()
+            .filter(|(_, end)| clocks.now < *end)
+        {
+            self.carried[cell] = self.carried[cell].max(end);
+            self.hold_back(
+                cell,
+                Instant(self.words.get(word::held_back_until(cell)) * 1000),
+            );
+        }
     }
 
     /// Copies every word to a mapped file, and from now on each change.
@@ -181,6 +207,7 @@ impl Ledger {
     }
 
     pub(crate) fn hold_back(&mut self, cell: usize, until: Instant) {
+        let until = until.max(self.carried.get(cell).copied().unwrap_or_default());
         if self.update(word::held_back_until(cell), millis(until)) {
             self.disk.request();
         }

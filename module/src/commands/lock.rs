@@ -1,7 +1,9 @@
 //! The lock commands. Each parses, checks its keys, lets the engine decide, and replies.
 
 use fencepost_core::policy::Ending;
-use fencepost_core::{Acquired, Engine, Grant, Instant, Key, Loss, Owner, Patience, Refusal, Spot};
+use fencepost_core::{
+    Acquired, Answer, Engine, Grant, Instant, Key, Loss, Owner, Patience, Refusal, Spot,
+};
 use fencepost_host::Policies;
 use smallvec::SmallVec;
 
@@ -127,17 +129,17 @@ impl Node {
     #[inline(always)]
     fn tell(
         &mut self,
-        Call { ctx, now, .. }: Call<'_>,
+        call: Call<'_>,
         mut grant: Grant,
         reply: Reply,
         untold: impl FnOnce() -> Untold,
     ) -> Outcome {
-        if awaited_sync(&grant).is_some_and(|sync| self.hurry_sync(ctx, now, sync)) {
+        if awaited_sync(&grant).is_some_and(|sync| self.hurry_sync(call, sync)) {
             grant.awaits = None;
         }
         let confirmations = &mut self.site.callers.confirmations;
         if confirmations.must_wait(&grant)
-            && let Some(client) = ctx.block()
+            && let Some(client) = call.ctx.block()
         {
             confirmations.hold(client, reply, grant, untold);
             return Ok(Reply::Later);
@@ -200,7 +202,9 @@ pub fn acquire<'a>(
         Acquired::Waiting(waiter) => {
             let client = ctx.block().expect("only a client that may block waits");
             let caller = node.site.callers.park(client, waiter, now);
-            node.engine.attach(waiter, caller);
+            if let Some(displaced) = node.engine.attach(waiter, caller) {
+                node.site.callers.answer(displaced, Answer::NotGranted);
+            }
             Ok(Reply::Later)
         }
     }

@@ -127,7 +127,7 @@ impl<'a> Ctx<'a> {
         Db(unsafe { api!(RedisModule_GetSelectedDb)(self.0) } as u32)
     }
 
-    /// Says whether the database exists. Inside a command this would move the client.
+    /// Says whether the database exists. Inside a command, the client moves too.
     pub fn select(self, db: Db) -> bool {
         // SAFETY: the context is live, and Redis checks the number.
         unsafe { api!(RedisModule_SelectDb)(self.0, db.0 as c_int) == super::OK }

@@ -1,5 +1,6 @@
 //! A recovery file that is this server's alone.
 
+use std::ffi::{CStr, OsStr};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
@@ -10,7 +11,7 @@ use fencepost_core::recovery::Ledger;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
-/// Starts a file whose server went on in another. The other's path follows.
+/// Starts a file whose server went on in another. The other's path and a NUL follow.
 const FORWARD: &[u8] = b"moved to ";
 /// Far more moves than one run of a server makes.
 const FORWARDS: usize = 64;
@@ -22,27 +23,25 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Opens and locks the file, or else makes it with what `fresh` gives, and says so.
-    pub fn take(name: &Path, fresh: impl FnOnce() -> Vec<u8>) -> io::Result<(Self, bool)> {
-        let path = std::path::absolute(name)?;
-        let open = |is_new| {
-            File::options()
-                .read(true)
-                .write(true)
-                .create_new(is_new)
-                .open(name)
-        };
-        let (file, is_new) = match open(false) {
-            Err(error) if error.kind() == ErrorKind::NotFound => (open(true)?, true),
-            opened => (opened?, false),
-        };
-        let claim = Self { file, path };
-        claim.lock()?;
-        if is_new {
-            // What is left of it would pass for a damaged file at the next start.
-            (claim.write(&fresh())).inspect_err(|_| _ = fs::remove_file(name))?;
+    /// Opens and locks the file, and says whether it had to make it. An empty file counts as damaged.
+    pub fn take(name: &Path) -> io::Result<(Self, bool)> {
+        match Self::open(name, false) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Ok((Self::open(name, true)?, true))
+            }
+            opened => Ok((opened?, false)),
         }
-        Ok((claim, is_new))
+    }
+
+    pub fn open(name: &Path, makes_it: bool) -> io::Result<Self> {
+        let claim = Self {
+            path: std::path::absolute(name)?,
+            file: (File::options().read(true).write(true))
+                .create_new(makes_it)
+                .open(name)?,
+        };
+        claim.lock()?;
+        Ok(claim)
     }
 
     /// A forked child does not inherit this kind of lock, so one that outlives a killed server does
@@ -62,9 +61,16 @@ impl Claim {
     }
 
     pub fn is_at(&self, name: &Path) -> bool {
-        let identity = |it: fs::Metadata| (it.dev(), it.ino());
-        let own = self.file.metadata().map(identity);
-        matches!((own, fs::metadata(name).map(identity)), (Ok(own), Ok(there)) if own == there)
+        self.is(fs::metadata(name))
+    }
+
+    pub fn is_same_file(&self, other: &Self) -> bool {
+        self.is(other.file.metadata())
+    }
+
+    fn is(&self, other: io::Result<fs::Metadata>) -> bool {
+        let both = [self.file.metadata(), other].map(|it| it.map(|it| (it.dev(), it.ino())));
+        matches!(both, [Ok(own), Ok(other)] if own == other)
     }
 
     pub fn has_full_size(&self) -> bool {
@@ -82,11 +88,12 @@ impl Claim {
         self.file.set_len(bytes.len() as u64)
     }
 
-    /// Leaves word for a restart from a configuration that was never rewritten.
+    /// Leaves word for a restart from a configuration that was never rewritten. The file keeps its
+    /// size, since that restart will need the space.
     pub fn forward_to(&self, next: &Self) -> io::Result<()> {
-        let word = [FORWARD, next.path.as_os_str().as_bytes()].concat();
+        let word = [FORWARD, next.path.as_os_str().as_bytes(), b"\0"].concat();
         // An empty file counts as damaged, where a stale one would be believed.
-        self.write(&word).or_else(|_| self.file.set_len(0))
+        (self.file.write_all_at(&word, 0)).or_else(|_| self.file.set_len(0))
     }
 
     /// Stores the file, and its name too.
@@ -98,15 +105,18 @@ impl Claim {
     }
 }
 
-/// The bytes of the file at the end of any forwards.
-pub fn follow_forwards(mut bytes: Vec<u8>) -> Vec<u8> {
+/// The bytes of the file at the end of any forwards, and its path if there were any.
+pub fn follow_forwards(mut bytes: Vec<u8>) -> (Vec<u8>, Option<PathBuf>) {
+    let mut last = None;
     for _ in 0..FORWARDS {
-        let Some(path) = bytes.strip_prefix(FORWARD).map(std::ffi::OsStr::from_bytes) else {
+        let forward = bytes.strip_prefix(FORWARD).map(CStr::from_bytes_until_nul);
+        let Some(Ok(path)) = forward else {
             break;
         };
+        let path = last.insert(PathBuf::from(OsStr::from_bytes(path.to_bytes())));
         bytes = File::open(path).map_or(Vec::new(), |file| read(&file));
     }
-    bytes
+    (bytes, last)
 }
 
 /// One byte more than it should have shows that it is too long.

@@ -15,12 +15,16 @@ use fencepost_core::recovery::{Evidence, Ledger};
 use fencepost_core::{Clocks, Instant, Millis};
 
 use super::claim::{Claim, follow_forwards};
+use crate::clock::with_wall;
 use crate::ffi::{self, Ctx, Locked};
 use crate::settings;
 
 const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
 /// How often to look whether something else has changed or removed the file.
 const CHECK_PERIOD: Millis = Millis(250);
+
+/// How long a shutdown waits for each of its syncs. A file that was not closed is safe too.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct RecoveryFile {
     /// Within `dir`, which is the working directory.
@@ -29,6 +33,8 @@ pub struct RecoveryFile {
     /// What the last run left. It stays as it is until the data has been compared with it, in case
     /// this run dies while loading.
     inherited: Option<Vec<u8>>,
+    /// Where the last run's file really was, if it had left a forward here.
+    moved_to: Option<PathBuf>,
     /// Files whose making or forwarding a power loss could still undo.
     unsettled: Vec<Arc<Claim>>,
     sync: Option<(Instant, Receiver<io::Result<()>>)>,
@@ -47,16 +53,18 @@ impl RecoveryFile {
     /// Claims the file, and reads what the last run left in it.
     pub fn open(ctx: Ctx<'_>, clocks: Clocks) -> Result<(Self, Ledger, Option<Evidence>)> {
         let (name, boot) = (file_name(ctx), fs::read(BOOT_ID).unwrap_or_default());
-        let without_leases = || {
-            let mut ledger = Ledger::new(&boot);
-            ledger.close();
-            ledger.bytes()
-        };
-        let (claim, inherited) = match Claim::take(&name, without_leases) {
-            Ok((claim, is_new)) => {
-                let inherited = (!is_new).then(|| claim.read());
-                (Some(Arc::new(claim)), inherited)
+        let claim = Claim::take(&name).and_then(|(claim, is_new)| {
+            if !is_new {
+                return Ok((Some(claim.read()), claim));
             }
+            let mut without_leases = Ledger::new(&boot);
+            without_leases.close();
+            // There was no last run, so the next start must not find a damaged file.
+            (claim.write(&without_leases.bytes())).inspect_err(|_| _ = fs::remove_file(&name))?;
+            Ok((None, claim))
+        });
+        let (inherited, claim) = match claim {
+            Ok((inherited, claim)) => (inherited, Some(Arc::new(claim))),
             Err(_) if !settings::recovery() => (None, None),
             Err(error) => {
                 let path = std::path::absolute(&name)?;
@@ -69,13 +77,20 @@ impl RecoveryFile {
             }
         };
         let max_ttl = settings::for_engine().max_ttl;
-        let evidence = (inherited.clone().map(follow_forwards))
-            .map(|bytes| Evidence::read(&bytes, &boot, clocks, max_ttl));
+        let (bytes, moved_to) = inherited.clone().map(follow_forwards).unzip();
+        let evidence = bytes.map(|bytes| Evidence::read(&bytes, &boot, clocks, max_ttl));
+        let moved_to = moved_to.flatten();
+        if let Some(path) = &moved_to {
+            ffi::warn(&format!(
+                "the last run moved its recovery file to {path:?}, which is read instead"
+            ));
+        }
         let this = Self {
             name,
             unsettled: claim.iter().cloned().collect(),
             claim,
             inherited,
+            moved_to,
             sync: None,
             needs_rewrite: false,
             problem: None,
@@ -110,10 +125,14 @@ impl RecoveryFile {
         self.await_sync(ledger, Duration::ZERO);
         if self.next_check <= now || self.is_sync_due(ledger) {
             self.next_check = now + CHECK_PERIOD;
-            let mended = self.mend(locked, ledger);
+            let mended = self.mend(locked, now, ledger);
             self.report(ledger, mended);
         }
         if self.is_sync_due(ledger) {
+            // A file that a live server has is none of ours.
+            if let Some(Ok(last)) = self.moved_to.take().map(|path| Claim::open(&path, false)) {
+                self.leave(Arc::new(last));
+            }
             self.begin_sync(now, ledger);
         }
     }
@@ -133,7 +152,7 @@ impl RecoveryFile {
         self.problem.as_deref()
     }
 
-    fn mend(&mut self, locked: Locked<'_>, ledger: &mut Ledger) -> io::Result<()> {
+    fn mend(&mut self, locked: Locked<'_>, now: Instant, ledger: &mut Ledger) -> io::Result<()> {
         let claim = match self.claim.as_ref().filter(|claim| claim.is_at(&self.name)) {
             Some(claim) => {
                 claim.lock()?;
@@ -142,23 +161,40 @@ impl RecoveryFile {
                 }
                 claim.clone()
             }
-            None => Arc::new(Claim::take(&self.name, || ledger.unfinished_bytes())?.0),
+            // If it cannot be written it stays, so that a restart there holds every name back.
+            None => {
+                let (claim, _) = Claim::take(&self.name)?;
+                ledger.carry(&follow_forwards(claim.read()).0, with_wall(now));
+                Arc::new(claim)
+            }
         };
         claim.write(&ledger.unfinished_bytes())?;
         ledger.keep_in(ffi::map_file(locked, claim.file())?);
         self.needs_rewrite = false;
-        let last = self.claim.replace(claim.clone());
-        if let Some(last) = last.filter(|last| !Arc::ptr_eq(last, &claim)) {
-            if let Err(error) = last.forward_to(&claim) {
-                ffi::warn(&format!(
-                    "{:?} is out of date, so do not restart there: {error}",
-                    last.path
-                ));
-            }
-            self.unsettled.extend([last, claim.clone()]);
+        if let Some(last) = self.claim.replace(claim.clone()) {
+            self.leave(last);
         }
         ffi::notice(&format!("wrote the recovery file {:?} afresh", claim.path));
         Ok(())
+    }
+
+    /// Makes a file that is no longer written name the one that is. Else a later start from there
+    /// would believe it, and know nothing of the leases granted since.
+    fn leave(&mut self, last: Arc<Claim>) {
+        let Some(claim) = self
+            .claim
+            .clone()
+            .filter(|claim| !claim.is_same_file(&last))
+        else {
+            return;
+        };
+        if let Err(error) = last.forward_to(&claim) {
+            ffi::warn(&format!(
+                "{:?} is out of date, so do not restart there: {error}",
+                last.path
+            ));
+        }
+        self.unsettled.extend([last, claim]);
     }
 
     fn report(&mut self, ledger: &mut Ledger, outcome: io::Result<()>) {
@@ -212,13 +248,17 @@ impl RecoveryFile {
     }
 
     /// After this, the file can be believed even on another boot or machine.
-    pub fn close(&mut self, locked: Locked<'_>, ledger: &mut Ledger) {
-        self.await_sync(ledger, Duration::MAX);
-        if self.mend(locked, ledger).is_ok()
-            && let Some(claim) = (self.claim.as_ref()).filter(|it| it.sync_with_name().is_ok())
-        {
+    pub fn close(&mut self, locked: Locked<'_>, now: Instant, ledger: &mut Ledger) {
+        let mut store = |ledger: &mut Ledger| {
+            self.await_sync(ledger, CLOSING_PATIENCE);
+            let sync = ledger.disk.request();
+            self.tend(locked, now, ledger);
+            self.await_sync(ledger, CLOSING_PATIENCE);
+            ledger.disk.has_ended(sync)
+        };
+        if store(ledger) {
             ledger.close();
-            _ = claim.file().sync_data();
+            store(ledger);
         }
     }
 }

@@ -11,6 +11,7 @@ use fencepost_core::{Instant, Millis, Token};
 
 pub use self::ending::RecoveryEnd;
 pub use self::file::RecoveryFile;
+use crate::commands::Call;
 use crate::ffi::{self, Ctx};
 use crate::node::Node;
 use crate::slots::Shard;
@@ -60,8 +61,10 @@ impl Node {
     /// `MULTI` can be given. It also spares others from being blocked, after which Valkey 9.1 can
     /// leave the rest of a long pipeline unread.
     #[cold]
-    pub fn hurry_sync(&mut self, ctx: Ctx<'_>, now: Instant, sync: SyncId) -> bool {
-        let turn_ends = *self.sync_patience_ends.get_or_insert(now + SYNC_PATIENCE);
+    pub fn hurry_sync(&mut self, Call { ctx, now, args }: Call<'_>, sync: SyncId) -> bool {
+        // Reading a large set, and withdrawing it, take much of the turn already.
+        let patience_ends = Instant((now + SYNC_PATIENCE).0 - 2 * args.len() as u64);
+        let turn_ends = *self.sync_patience_ends.get_or_insert(patience_ends);
         let (file, ledger) = (&mut self.recovery_file, self.engine.ledger());
         loop {
             let now = self.clock.now();

@@ -75,6 +75,16 @@ fn an_unload_survives_too() {
     });
 }
 
+/// Returns at the first answer to a renewal, which must wait for the policies.
+fn promote(replica: &Server) {
+    replica.ok("REPLICAOF NO ONE");
+    eventually("it has compiled its policies", || {
+        !replica
+            .call("LOCK.RENEW unheld nobody 1")
+            .is_error("TRYAGAIN")
+    });
+}
+
 #[test]
 fn a_promoted_replica_has_every_slot_from_the_stream_or_a_sync() {
     each_flavor(|flavor| {
@@ -82,11 +92,11 @@ fn a_promoted_replica_has_every_slot_from_the_stream_or_a_sync() {
         let streamed = primary.replica();
         let ids = fill_slots(&primary);
         streamed.catch_up(&primary);
-        streamed.ok("REPLICAOF NO ONE");
+        promote(&streamed);
         assert_restored(&streamed, &ids);
 
         let synced = primary.replica();
-        synced.ok("REPLICAOF NO ONE");
+        promote(&synced);
         assert_restored(&synced, &ids);
     });
 }
@@ -123,7 +133,7 @@ fn a_grants_terms_survive_a_failover_without_their_policy() {
         let token = primary.client().take("job a");
         primary.ok("LOCK.POLICY UNLOAD");
         replica.catch_up(&primary);
-        replica.ok("REPLICAOF NO ONE");
+        promote(&replica);
 
         let mut client = replica.client();
         let left = client.call(format!("LOCK.RENEW job a {token} TTL 9000000"));
