@@ -38,6 +38,8 @@ enum Command {
     Inspect(views::Inspect),
     /// End one grant
     Revoke(views::Revoke),
+    /// End every lock that matches a pattern, and turn its waiters away
+    Purge(views::Purge),
     /// Show recent expiries, revocations, deadlocks, denials and faults
     Log(views::Log),
     /// Report what weakens the lock's promises on these servers
@@ -63,6 +65,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::List(list) => list.execute(&target.connect()?, json),
         Command::Inspect(inspect) => inspect.execute(&target.connect()?, json),
         Command::Revoke(revoke) => revoke.execute(&target.connect()?, json),
+        Command::Purge(purge) => purge.execute(&target.connect()?, json),
         Command::Log(log) => log.execute(&target.connect()?, json),
         Command::Doctor => views::doctor(&target.connect()?, json),
         Command::Policy(policy) => policy.execute(&target, json),

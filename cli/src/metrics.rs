@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use tiny_http::{Header, Response, Server};
 
 /// INFO field, and what it counts.
-const COUNTERS: [(&str, &str); 11] = [
+const COUNTERS: [(&str, &str); 12] = [
     ("grants", "Locks granted."),
     ("renewals", "Leases renewed."),
     ("releases", "Locks released by their holder."),
@@ -22,7 +22,11 @@ const COUNTERS: [(&str, &str); 11] = [
     ("faults", "Policy faults."),
     (
         "unconfirmed",
-        "Grants and renewals that replicas did not confirm in time.",
+        "Grants and renewals that replicas or the disk did not confirm in time.",
+    ),
+    (
+        "internal_errors",
+        "Panics. After one, the module grants nothing.",
     ),
     ("evictions", "Lock keys that were evicted."),
 ];

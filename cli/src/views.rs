@@ -1,4 +1,4 @@
-//! The commands that look at locks, and `revoke`.
+//! The commands that look at locks, and those that end them.
 
 use crate::connect::{Node, primaries};
 use crate::output::{decode, escape, items, plain, print, span, table, to_json, warn};
@@ -7,7 +7,6 @@ use fencepost_client::Client;
 use redis::{Cmd, cmd};
 use serde_json::{Value, json};
 use std::cmp::Reverse;
-use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::{IsTerminal, stdout};
 use std::os::unix::ffi::OsStrExt;
@@ -132,42 +131,14 @@ impl List {
         Ok(report(failures))
     }
 
-    /// One row a lock, with its first holder, or its last if a policy keeps it closed.
     fn scan(&self, node: &mut Node) -> Result<Vec<Value>> {
-        // Without the module the scan would find nothing, which looks like good news.
-        node.query::<()>(cmd("LOCK.TOP").arg("COUNT").arg(1))?;
-        let (mut locks, mut seen, mut cursor) = (Vec::new(), BTreeSet::new(), 0_u64);
+        let (mut locks, mut cursor) = (Vec::new(), 0_u64);
         loop {
-            let mut scan = cmd("SCAN");
-            scan.arg(cursor).arg("MATCH").arg(self.pattern.as_bytes());
-            let mut names: Vec<Vec<u8>>;
-            (cursor, names) = node.query(scan.arg(&["TYPE", "fencepost", "COUNT", "500"]))?;
-            names.retain(|name| seen.insert(name.clone()));
-
-            let connection = node.connection()?;
-            for name in &names {
-                connection.send_packed_command(&cmd("LOCK.INFO").arg(name).get_packed_command())?;
-            }
-            for name in &names {
-                let info = match connection.recv_response()?.extract_error() {
-                    // Since the scan the name has moved on, or become another kind of key.
-                    Err(e) if matches!(e.code(), Some("MOVED" | "ASK" | "WRONGTYPE")) => continue,
-                    reply => to_json(&reply?),
-                };
-                let holder = info["holders"].get(0).unwrap_or(&info["closed_by"]);
-                if info["mode"] != "free" {
-                    locks.push(json!({
-                        "name": decode(name),
-                        "mode": info["mode"],
-                        "holder_count": info["holder_count"],
-                        "waiter_count": info["waiter_count"],
-                        "owner": holder["owner"],
-                        "token": holder["token"],
-                        "held_ms": holder["held_ms"],
-                        "ttl_ms": holder["ttl_ms"],
-                    }));
-                }
-            }
+            let mut list = cmd("LOCK.LIST");
+            list.arg(cursor).arg("MATCH").arg(self.pattern.as_bytes());
+            let page: Vec<redis::Value>;
+            (cursor, page) = node.query(list.arg(&["COUNT", "500"]))?;
+            locks.extend(page.iter().map(to_json));
             if cursor == 0 {
                 return Ok(locks);
             }
@@ -260,6 +231,26 @@ impl Revoke {
             false => format!("{} has no grant {token}.\n", escape(&name)),
         })?;
         Ok(ExitCode::from(if revoked { 0 } else { NEGATIVE }))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Purge {
+    /// A glob, as SCAN takes it. `list` shows what it matches
+    pattern: OsString,
+}
+
+impl Purge {
+    pub fn execute(&self, client: &Client, json: bool) -> Result<ExitCode> {
+        let (counts, failures) = gather(client, |node| {
+            // It takes as long as there are locks to end.
+            node.connection()?.set_read_timeout(None)?;
+            let ended: u64 = node.query(cmd("LOCK.PURGE").arg(self.pattern.as_bytes()))?;
+            Ok(vec![json!({"ended": ended})])
+        })?;
+        let ended: u64 = counts.iter().filter_map(|row| row["ended"].as_u64()).sum();
+        print(json, &counts.into(), |_| format!("Locks ended: {ended}\n"))?;
+        Ok(report(failures))
     }
 }
 

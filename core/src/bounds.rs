@@ -14,6 +14,8 @@ pub const SET_BYTES: usize = 256 << 10;
 pub const PERMITS: u32 = 100_000;
 /// The longest `QUEUE`. Nothing else frees the place of a client that has gone.
 pub const QUEUE_PATIENCE: Millis = Millis(600_000);
+/// A pattern is matched against each name in time that grows with both their lengths.
+pub const PATTERN_BYTES: usize = 256;
 /// Far more than a server is given, and few enough to index.
 pub const DATABASES: u32 = 1 << 20;
 /// Lua and JavaScript hold integers exactly only below this.
@@ -65,6 +67,10 @@ pub const RANKED_FOR: Millis = Millis(600_000);
 pub const RANKING_STEPS: usize = 20_000;
 /// Queues that one `LOCK.TOP` may look at, of each kind: the longest, the oldest and any.
 pub const RANKED_QUEUES: usize = 1_000;
+/// Locks that one page of `LOCK.LIST` looks at, whatever its `COUNT`.
+pub const PAGE_LOCKS: usize = 500;
+/// Comparisons with a pattern that count as looking at one lock more.
+pub const MATCH_STEPS_PER_LOCK: usize = 512;
 /// Holders, waiters and links of a chain that `LOCK.INFO` lists.
 pub const LISTED: usize = 100;
 /// Links that it lists in all, beyond each waiter's first.

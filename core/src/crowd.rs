@@ -146,6 +146,10 @@ impl Crowd {
         self.with_token(self.by_deadline.first()?.1)
     }
 
+    pub fn last_to_end(&self) -> Option<Hold<'_>> {
+        self.with_token(self.by_deadline.last()?.1)
+    }
+
     pub fn last_deadline(&self) -> Instant {
         self.by_deadline.last().map_or(Instant(0), |last| last.0)
     }

@@ -12,8 +12,8 @@ mod engine;
 mod holdings;
 pub mod insight;
 mod lease;
-
 mod outside;
+mod pattern;
 pub mod policy;
 pub mod record;
 pub mod recovery;
@@ -23,10 +23,11 @@ mod tokens;
 mod types;
 mod waiting;
 
-pub use engine::{Acquired, Engine, Patience, Request, Settings};
+pub use engine::{Acquired, Engine, Next, Patience, Request, Revocation, Settings};
 pub use lease::{Hold, Lease};
 pub use outside::{Admission, Answer, Caller, Change, Grant, Outside};
+pub use pattern::Pattern;
 pub use refusal::{Loss, Refusal};
-pub use table::Spot;
+pub use table::{Cursor, Spot};
 pub use types::*;
 pub use waiting::WaiterId;

@@ -25,6 +25,8 @@ pub enum Refusal {
     TtlTooLong(Millis),
     #[error("TRYAGAIN this node no longer serves the lock")]
     Moved,
+    #[error("ERR LOCK.PURGE turned this waiter away")]
+    Purged,
     #[error("ERR fencepost has stopped granting after an internal error; see LOCK.DOCTOR")]
     Stopped,
     #[error("WRONGTYPE Operation against a key holding the wrong kind of value")]

@@ -85,6 +85,22 @@ impl Server {
         }
     }
 
+    /// Asserts that each step is short, and gives the number of locks ended.
+    fn carry_out(&mut self, mut revocation: Revocation) -> usize {
+        loop {
+            let answered = self.out.answers.len();
+            self.out.records.clear();
+            match self.engine.next_to_revoke(START, &mut revocation) {
+                Next::Name(_) => self
+                    .engine
+                    .revoke_next(START, &mut revocation, &mut self.out),
+                Next::StillSearching => {}
+                Next::Done => return revocation.count,
+            }
+            assert!(self.out.records.len() + self.out.answers.len() - answered <= STEP_WORK);
+        }
+    }
+
     fn check_invariants(&self, names: &[String]) {
         let keys = names.iter().map(|name| key(name.as_bytes()));
         self.engine.check_invariants(self.out.now, keys);
@@ -232,17 +248,60 @@ fn ending_recovery_revokes_a_crowd_a_little_at_a_time() {
             .unwrap();
     }
     let evidence = Evidence::read(&crashed.engine.ledger().bytes(), BOOT, clocks(START), LONG);
-    let Server { engine, out, .. } = &mut server;
-    engine.recover(START, &evidence, 1, None);
-
-    let parts = (0..).map_while(|part| engine.held_back_names(START, part, None));
-    for held_back in parts.flatten().collect::<Vec<_>>() {
-        out.records.clear();
-        while engine.revoke_held_back(START, held_back.as_key(), out) {
-            assert!(std::mem::take(&mut out.records).len() <= STEP_WORK);
-        }
-    }
-    engine.end_recovery(START, None);
+    server.engine.recover(START, &evidence, 1, None);
+    assert_eq!(server.carry_out(Revocation::end_recovery(None)), 1);
     let next = server.ask(&names, "next", Limit::EXCLUSIVE, Patience::Try);
     assert!(matches!(next, Ok(Acquired::Granted(_))));
+}
+
+#[test]
+fn a_purge_ends_many_locks_and_waits_a_little_at_a_time() {
+    let (mut server, names) = (Server::new(), names(3000));
+    for name in names[1..].chunks(1) {
+        server.queue_readers(name, 0);
+    }
+    server.queue_readers(&names[..1], 2000);
+    let purge = Revocation::purge(Db(0), Pattern::new(b"name:00[01]*"));
+    assert_eq!(server.carry_out(purge), 2000);
+    let answers = server.out.answers.iter().map(|(_, answer)| answer);
+    assert!(answers.eq(&vec![Err(Refusal::Purged); 2000]));
+    assert_eq!(server.engine.lock_count(), 1000);
+    server.check_invariants(&names);
+}
+
+#[test]
+fn a_listing_has_each_lasting_lock_once_however_the_table_changes_meanwhile() {
+    let (mut server, lasting) = (Server::new(), names(20_000));
+    for name in lasting.chunks(1) {
+        server.ask(name, "first", Limit::SHARED, WAIT).unwrap();
+    }
+    let (all, mut cursor, mut listed) =
+        (Pattern::new(b"name:*"), Some(Cursor::default()), Vec::new());
+    for page in 0.. {
+        let Some(from) = cursor else { break };
+        let locks;
+        (locks, cursor) = server.engine.list(START, Db(0), (from, 7), &all);
+        assert!(locks.len() < 40);
+        listed.extend(locks.iter().map(|lock| lock.name.to_vec()));
+        // The table grows fivefold and shrinks again, and some locks gain a second holder.
+        match page % 500 {
+            100 => (0..80).for_each(|set| {
+                let mut passing =
+                    Vec::from_iter((0..1000).map(|index| format!("other:{set}:{index}")));
+                passing.sort();
+                server.queue_readers(&passing, 0);
+            }),
+            350 => _ = server.carry_out(Revocation::purge(Db(0), Pattern::new(b"other:*"))),
+            _ => {
+                _ = server.ask(
+                    &lasting[page % lasting.len()..][..1],
+                    "second",
+                    Limit::SHARED,
+                    WAIT,
+                )
+            }
+        }
+    }
+    listed.sort();
+    assert!(listed.iter().eq(lasting.iter().map(String::as_bytes)));
 }

@@ -155,7 +155,7 @@ impl Node {
                 Self::withdraw,
                 Self::time_out_waiter,
                 Self::serve_woken,
-                Self::advance_recovery_end,
+                Self::advance_revocation,
                 Self::restore_evicted,
             ],
         };

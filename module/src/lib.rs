@@ -16,6 +16,7 @@ mod node;
 mod policy;
 mod recovery;
 mod replicas;
+mod revocations;
 mod settings;
 mod slots;
 mod stop;

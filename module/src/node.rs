@@ -13,7 +13,8 @@ use crate::cluster::Cluster;
 use crate::ffi::{Ctx, Locked, Serial};
 use crate::keys::Keys;
 use crate::policy::Loader;
-use crate::recovery::{RecoveryEnd, RecoveryFile};
+use crate::recovery::RecoveryFile;
+use crate::revocations::Revocations;
 use crate::slots;
 use crate::stop::Distrust;
 use crate::storage::Loading;
@@ -31,7 +32,7 @@ pub struct Node {
     pub evidence: Option<Evidence>,
     /// The id of the holdback from this restart, and the last run's token ceiling.
     pub own_holdback: Option<(u64, Token)>,
-    pub recovery_end: Option<RecoveryEnd>,
+    pub revocations: Revocations,
     /// Once a command of this turn of the event loop has waited for the disk.
     pub sync_patience_ends: Option<Instant>,
     pub distrust: Distrust,
@@ -68,7 +69,7 @@ impl Node {
             recovery_file,
             evidence,
             own_holdback: None,
-            recovery_end: None,
+            revocations: Revocations::new(),
             sync_patience_ends: None,
             distrust: Distrust::default(),
             has_started: false,

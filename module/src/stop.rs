@@ -30,7 +30,7 @@ impl Node {
     /// Gives blocked clients an error, without asking the engine who they are.
     #[cold]
     pub fn let_clients_go(&mut self, ctx: Ctx<'_>) {
-        self.recovery_end = None;
+        self.revocations.clear();
         if self.site.callers.drop_some() {
             ctx.wake_loop();
         }

@@ -64,6 +64,20 @@ fn list_pages_through_many_locks() {
 }
 
 #[test]
+fn purge_ends_what_matches_on_every_primary() {
+    let cluster = Deployment::cluster(false, |_| Server::builder(Flavor::Redis88));
+    for (node, tag) in cluster.nodes.iter().zip(["{b}", "{c}", "{a}"]) {
+        node.client().take(&format!("{tag}test ann"));
+        node.client().take(&format!("{tag}live ann"));
+    }
+    let url = cluster.nodes[0].url();
+    assert_eq!(text(&url, "purge {?}test"), "Locks ended: 3\n");
+    assert_eq!(json(&url, "list").as_array().unwrap().len(), 3);
+    assert_eq!(json(&url, "purge *")[0]["ended"], 1);
+    finish(&mut fencepost(&url, "purge")).expect(2, "PATTERN");
+}
+
+#[test]
 fn top_is_live_on_a_terminal() {
     let server = Server::start(Flavor::Redis88);
     let mut terminal = Terminal::open(&server.url());

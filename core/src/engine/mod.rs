@@ -11,13 +11,16 @@ mod deadlock;
 mod hand_off;
 mod inspect;
 mod invariants;
+mod listing;
 mod restart;
+mod revocation;
 mod tenure;
 mod upkeep;
 
 use smallvec::SmallVec;
 
 pub use self::acquire::{Acquired, Patience, Request};
+pub use self::revocation::{Next, Revocation};
 use crate::bounds::STEP_WORK;
 use crate::crowd::Load;
 use crate::endings::Endings;

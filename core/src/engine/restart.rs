@@ -1,10 +1,10 @@
 //! Carrying tokens and recovery across restarts, promotions and nodes.
 
 use super::{Engine, HoldBuf};
-use crate::bounds::{CELLS, SHARDS};
-use crate::policy::{Ending, Policy};
+use crate::bounds::CELLS;
+use crate::policy::Policy;
 use crate::recovery::{Evidence, Holdback, Ledger, Partitions, Recovery};
-use crate::{Instant, Key, KeyBuf, Outside, Token};
+use crate::{Instant, KeyBuf, Token};
 
 impl<P: Policy> Engine<P> {
     pub fn ledger(&mut self) -> &mut Ledger {
@@ -95,52 +95,8 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    /// The held names that an operator's word for these partitions, or with `None` for all, would
-    /// open. `part` counts up from zero through the table, until this gives `None`.
-    pub fn held_back_names(
-        &self,
-        now: Instant,
-        part: usize,
-        vouched_for: Option<&Partitions>,
-    ) -> Option<Vec<KeyBuf>> {
-        let is_opened = |key: &Key<'_>| {
-            let spot = self.table.spot(*key);
-            self.recovery.closed_until(now, &spot).is_some()
-                && self.recovery.is_within(&spot, vouched_for)
-        };
-        (part < SHARDS && !self.recovery.holdbacks().is_empty()).then(|| {
-            let keys = self.table.shard(part).map(|(key, _)| key);
-            keys.filter(is_opened).map(KeyBuf::from).collect()
-        })
-    }
-
-    /// Revokes some grants of a name that is held back, and says whether more are left.
-    ///
-    /// All must be gone before it opens. Else a grant from an old snapshot, long since released and
-    /// followed by others, would be trusted again, and its owner's resend would get a lower token.
-    pub fn revoke_held_back(&mut self, now: Instant, key: Key<'_>, out: &mut impl Outside) -> bool {
-        self.begin_step(1);
-        let spot = &self.table.spot(key);
-        while self.recovery.closed_until(now, spot).is_some()
-            && let Some(hold) = self.table.get(spot).and_then(|lock| lock.first_to_end())
-        {
-            if self.work_left == 0 {
-                return true;
-            }
-            self.end(
-                now,
-                spot,
-                HoldBuf::from(hold).as_hold(),
-                Ending::Revoked,
-                out,
-            );
-            self.spend(1);
-        }
-        false
-    }
-
-    /// Opens the [held-back names](Self::held_back_names), once their grants are revoked.
-    pub fn end_recovery(&mut self, now: Instant, vouched_for: Option<&Partitions>) {
+    /// Only once the grants of those names are revoked.
+    pub(super) fn lift_recovery(&mut self, now: Instant, vouched_for: Option<&Partitions>) {
         if self.recovery.status(now).is_some() {
             self.recovery.lift(now, vouched_for);
             self.recovery_changed();

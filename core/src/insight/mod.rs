@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use hdrhistogram::Histogram;
 
 pub(crate) use self::ranking::Ranking;
-pub use self::views::{Blocker, Link, LockView, Rank, RankBy, WaiterView};
+pub use self::views::{Blocker, Link, Listed, LockView, Rank, RankBy, WaiterView};
 use crate::bounds::{LOG_DETAIL_BYTES, LOG_ENTRIES};
 use crate::{Instant, Key, KeyBuf, Millis, Owner};
 

@@ -1,4 +1,4 @@
-//! What `LOCK.INFO` and `LOCK.TOP` show.
+//! What `LOCK.INFO`, `LOCK.LIST` and `LOCK.TOP` show.
 
 use crate::{Hold, KeyBuf, Limit, Millis, Owner};
 
@@ -13,6 +13,17 @@ pub struct LockView<'a> {
     pub closure: Option<Hold<'a>>,
     pub holders: Vec<Hold<'a>>,
     pub waiters: Vec<WaiterView<'a>>,
+}
+
+/// A held name, for `LOCK.LIST`.
+#[derive(Debug)]
+pub struct Listed<'a> {
+    pub name: &'a [u8],
+    pub mode: Limit,
+    pub holder_count: usize,
+    pub waiter_count: usize,
+    /// The oldest that has not run out: a holder's, or one whose terms keep the name closed.
+    pub first: Hold<'a>,
 }
 
 #[derive(Debug)]

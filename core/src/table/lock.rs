@@ -51,6 +51,13 @@ impl<'a> Lock<'a> {
         }
     }
 
+    pub fn last_to_end(self) -> Option<Hold<'a>> {
+        match self {
+            Self::Single(packed) => Some(packed.hold()),
+            Self::Crowd(crowd) => crowd.last_to_end(),
+        }
+    }
+
     #[inline]
     pub fn first_deadline(self) -> Instant {
         (self.first_to_end()).map_or(Instant::NEVER, |hold| hold.lease.deadline)

@@ -11,12 +11,13 @@ mod singles;
 
 use std::cell::Cell;
 use std::hash::BuildHasher;
+use std::ops::ControlFlow;
 
 use hashbrown::DefaultHashBuilder;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::lock::Lock;
-use self::shard::Shard;
+use self::shard::{POSITIONS, Shard};
 use crate::bounds::{CELLS, SHARDS, TIGHTENING_STEPS};
 use crate::recovery::Ledger;
 use crate::{Db, Hold, Instant, Key, KeyBuf, Lease};
@@ -51,6 +52,10 @@ impl Spot<'_> {
 fn cell_of(stable_hash: u64) -> usize {
     stable_hash as usize % CELLS
 }
+
+/// Where a scan goes on. Any number is one, and zero is the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cursor(pub u64);
 
 /// Lower bounds for one shard, across databases.
 #[derive(Clone, Copy)]
@@ -270,6 +275,32 @@ impl Table {
         reach(&mut self.keyspaces, first.max(second));
         self.era += 1;
         self.keyspaces.swap(first.0 as usize, second.0 as usize);
+    }
+
+    /// Visits one database's locks until about `work` is done, by what `visit` says of each. Over a
+    /// whole scan, a lock that is held throughout is visited once. `None` is the end.
+    pub fn scan<'a>(
+        &'a self,
+        db: Db,
+        Cursor(mut cursor): Cursor,
+        mut work: usize,
+        mut visit: impl FnMut(Lock<'a>) -> usize,
+    ) -> Option<Cursor> {
+        let shards = &self.keyspaces.get(db.0 as usize)?.0;
+        while let Some(shard) = shards.get((cursor / POSITIONS) as usize) {
+            if work == 0 {
+                return Some(Cursor(cursor));
+            }
+            let next = shard.scan(cursor as u32, &self.hasher, |lock| {
+                work = work.saturating_sub(visit(lock));
+                match work {
+                    0 => ControlFlow::Break(()),
+                    _ => ControlFlow::Continue(()),
+                }
+            });
+            cursor += next - cursor % POSITIONS;
+        }
+        None
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Key<'_>, Lock<'_>)> {

@@ -2,6 +2,7 @@
 //! crowd until it is free.
 
 use std::hash::BuildHasher;
+use std::ops::ControlFlow;
 
 use hashbrown::HashTable;
 
@@ -10,6 +11,9 @@ use super::singles::Singles;
 use super::{Lock, Spot};
 use crate::crowd::Crowd;
 use crate::{Hold, Instant, Token};
+
+/// In each shard, for a scan.
+pub const POSITIONS: u64 = 1 << 32;
 
 #[derive(Default)]
 pub struct Shard {
@@ -25,6 +29,37 @@ impl Shard {
     pub fn iter(&self) -> impl Iterator<Item = Lock<'_>> {
         let crowds = self.crowds.iter().map(|crowd| Lock::Crowd(crowd));
         self.singles.iter().map(Lock::Single).chain(crowds)
+    }
+
+    /// Visits the locks from a position on, a bucket at a time until `visit` says that it has had
+    /// enough, and gives the position that follows them.
+    ///
+    /// A lock's position is its hash's low bits, reversed. So each bucket has one stretch of
+    /// positions, which a split only divides, and a position means the same however the table changes.
+    pub fn scan<'a>(
+        &'a self,
+        from: u32,
+        hasher: &impl BuildHasher,
+        mut visit: impl FnMut(Lock<'a>) -> ControlFlow<()>,
+    ) -> u64 {
+        let position =
+            |lock: &Lock<'_>| u64::from((hasher.hash_one(lock.name()) as u32).reverse_bits());
+        let (start, mut end, mut is_enough) = (u64::from(from), u64::from(from), false);
+        while end < POSITIONS && !is_enough {
+            let (bucket, bits) = self.singles.bucket_at((end as u32).reverse_bits().into());
+            for lock in bucket
+                .map(Lock::Single)
+                .filter(|lock| start <= position(lock))
+            {
+                is_enough |= visit(lock).is_break();
+            }
+            end = (end + 1).next_multiple_of(POSITIONS >> bits);
+        }
+        let crowds = self.crowds.iter().map(|crowd| Lock::Crowd(crowd));
+        let others = self.singles.newest().map(Lock::Single).chain(crowds);
+        (others.filter(|lock| (start..end).contains(&position(lock))))
+            .for_each(|lock| _ = visit(lock));
+        end
     }
 
     /// Reports the names that have a lease to end, and gives a time before which no lease ends.

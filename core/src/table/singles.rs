@@ -39,6 +39,26 @@ impl Singles {
         (iter::once(&self.newest).chain(&self.buckets)).flat_map(Run::iter)
     }
 
+    /// The locks that are not in buckets yet.
+    pub fn newest(&self) -> impl Iterator<Item = Packed<'_>> {
+        self.newest.iter()
+    }
+
+    /// The bucket for this hash, and how many of its low bits all locks there share.
+    pub fn bucket_at(&self, hash: u64) -> (impl Iterator<Item = Packed<'_>>, u32) {
+        let (index, count) = (self.bucket_of(hash), self.buckets.len());
+        let bits = index.map_or(0, |index| {
+            let unsplit = 1 << count.ilog2();
+            count.ilog2() + u32::from(index % unsplit < count - unsplit)
+        });
+        (
+            index
+                .into_iter()
+                .flat_map(|index| self.buckets[index].iter()),
+            bits,
+        )
+    }
+
     #[inline(always)]
     pub fn get(&self, hash: u64, name: &[u8]) -> Option<Packed<'_>> {
         (self.newest.get(hash, name))

@@ -1,13 +1,26 @@
-//! `LOCK.RECOVERY` and `LOCK.DOCTOR`.
+//! `LOCK.PURGE`, `LOCK.RECOVERY` and `LOCK.DOCTOR`.
 
+use fencepost_core::Revocation;
 use fencepost_core::bounds::CLOCK_SKEW;
 
+use super::words::Words;
 use super::{Call, Error, Outcome};
 use crate::clock::with_wall;
 use crate::ffi::{self, Reply};
 use crate::node::Node;
 use crate::settings;
 use crate::slots::Shard;
+
+pub fn purge(node: &mut Node, Call { ctx, args, .. }: Call<'_>) -> Outcome {
+    let pattern = Words(args).pattern()?;
+    node.require_primary()?;
+    if !ctx.may_block() {
+        return Err(Error::new(
+            "locks cannot be purged inside MULTI or a script",
+        ));
+    }
+    node.queue_revocation(ctx, Revocation::purge(ctx.db(), pattern))
+}
 
 pub fn recovery_status(node: &mut Node, _: Call<'_>) -> Outcome {
     let status = node.recovery_status();
@@ -37,11 +50,7 @@ pub fn recovery_end(node: &mut Node, call: Call<'_>) -> Outcome {
         }
         shard => shard.map(|shard| shard.owned),
     };
-    let client = call.ctx.block();
-    // Where the client cannot wait, the names open a moment after the reply.
-    let reply = client.as_ref().map_or(Reply::OK, |_| Reply::Later);
-    node.begin_recovery_end(owned, client);
-    Ok(reply)
+    node.queue_revocation(call.ctx, Revocation::end_recovery(owned))
 }
 
 pub fn recovery_help(_: &mut Node, _: Call<'_>) -> Outcome {

@@ -1,8 +1,8 @@
-//! `LOCK.INFO`, `LOCK.TOP`, `LOCK.LOG` and the `INFO` section.
+//! `LOCK.INFO`, `LOCK.LIST`, `LOCK.TOP`, `LOCK.LOG` and the `INFO` section.
 
-use fencepost_core::bounds::{LOG_ENTRIES, RANKED_NAMES};
+use fencepost_core::bounds::{LOG_ENTRIES, PAGE_LOCKS, RANKED_NAMES};
 use fencepost_core::insight::{Blocker, Event, Link, RankBy, WaiterView};
-use fencepost_core::{Hold, Key, Millis};
+use fencepost_core::{Cursor, Hold, Key, Millis, Pattern};
 
 use super::words::{Words, once};
 use super::{Call, Error, Outcome};
@@ -94,6 +94,40 @@ fn link(Link { name, blocker }: Link<'_>) -> Reply {
 /// More than is kept may be asked for.
 fn read_count<'a>(words: &mut Words<'a, Str<'a>>, kept: usize) -> Result<usize, Error> {
     Ok((words.integer("COUNT", 1..=i64::MAX)? as usize).min(kept))
+}
+
+pub fn page(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
+    let (mut words, mut pattern, mut most) = (Words(args), None, None);
+    let cursor = Cursor(words.integer("cursor", 0..=i64::MAX)? as u64);
+    while !words.0.is_empty() {
+        if words.keyword("COUNT") {
+            once(&mut most, read_count(&mut words, PAGE_LOCKS)?, "COUNT")?;
+        } else if words.keyword("MATCH") {
+            once(&mut pattern, words.pattern()?, "MATCH")?;
+        } else {
+            words.end()?;
+        }
+    }
+    let (page, pattern) = (
+        (cursor, most.unwrap_or(DEFAULT_COUNT)),
+        pattern.unwrap_or_else(|| Pattern::new(b"*")),
+    );
+    let (locks, next) = node.engine.list(now, ctx.db(), page, &pattern);
+    let locks = list(locks, |lock| {
+        let Hold { owner, lease } = lock.first;
+        Reply::Map(vec![
+            ("name", Reply::bytes(lock.name)),
+            ("mode", Reply::bytes(lock.mode.to_string())),
+            ("holder_count", count(lock.holder_count)),
+            ("waiter_count", count(lock.waiter_count)),
+            ("owner", Reply::bytes(owner.0)),
+            ("token", Reply::Integer(lease.token.0)),
+            ("ttl_ms", millis(lease.deadline - now)),
+            ("held_ms", millis(now - lease.granted)),
+        ])
+    });
+    let next = Reply::bytes(next.unwrap_or_default().0.to_string());
+    Ok(Reply::Array(vec![next, locks]))
 }
 
 pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {

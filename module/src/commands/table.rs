@@ -27,6 +27,7 @@ const MODE: Arg = Optional(&OneOf(
 ));
 const PRIORITY: Arg = Optional(&After(c"PRIORITY", &Integer(c"priority")));
 const COUNT: Arg = Optional(&After(c"COUNT", &Integer(c"count")));
+const PATTERN: Arg = Text(c"pattern");
 const BY: Arg = Optional(&After(
     c"BY",
     &OneOf(
@@ -178,6 +179,21 @@ pub const PUBLIC: &[Command] = &[
         )
     },
     Command {
+        args: &[
+            Integer(c"cursor"),
+            Optional(&After(c"MATCH", &PATTERN)),
+            COUNT,
+        ],
+        ..command(
+            c"lock.list",
+            c"Pages through this database's held locks.",
+            -2,
+            "admin allow-stale",
+            OVERVIEW,
+            handler!(Keys::None, inspect::page),
+        )
+    },
+    Command {
         args: &[BY, COUNT],
         ..command(
             c"lock.top",
@@ -208,6 +224,17 @@ pub const PUBLIC: &[Command] = &[
             "write admin fast",
             "admin write fast dangerous",
             for_name!(lock::revoke),
+        )
+    },
+    Command {
+        args: &[PATTERN],
+        ..command(
+            c"lock.purge",
+            c"Revokes this database's locks that match, and turns their waiters away.",
+            2,
+            "write admin",
+            "admin write slow dangerous",
+            handler!(Keys::None, admin::purge),
         )
     },
     command(

@@ -3,9 +3,9 @@
 use std::ops::RangeInclusive;
 
 use fencepost_core::bounds::{
-    NAME_BYTES, OWNER_BYTES, PERMITS, QUEUE_PATIENCE, SET_BYTES, SET_NAMES, TOKENS,
+    NAME_BYTES, OWNER_BYTES, PATTERN_BYTES, PERMITS, QUEUE_PATIENCE, SET_BYTES, SET_NAMES, TOKENS,
 };
-use fencepost_core::{Limit, Millis, Owner, Patience, Quoted, Request, Token};
+use fencepost_core::{Limit, Millis, Owner, Patience, Pattern, Quoted, Request, Token};
 use smallvec::SmallVec;
 
 use super::error::Error;
@@ -59,6 +59,16 @@ impl<'a, W: Copy + Into<&'a [u8]>> Words<'a, W> {
     #[inline(always)]
     pub fn name(&mut self) -> Result<&'a [u8], Error> {
         check_name(self.next("name")?)
+    }
+
+    pub fn pattern(&mut self) -> Result<Pattern, Error> {
+        match self.next("pattern")? {
+            text if text.len() <= PATTERN_BYTES => Ok(Pattern::new(text)),
+            text => Err(Error::new(format_args!(
+                "pattern must be at most {PATTERN_BYTES} bytes long, not {}",
+                text.len()
+            ))),
+        }
     }
 
     /// A count, and then that many words.

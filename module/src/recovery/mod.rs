@@ -1,7 +1,6 @@
 //! The first moment of a server's life, and the recovery that may follow.
 
 mod claim;
-mod ending;
 mod file;
 
 use std::time::Duration;
@@ -9,7 +8,6 @@ use std::time::Duration;
 use fencepost_core::recovery::{Holdback, Status, SyncId};
 use fencepost_core::{Instant, Millis, Token};
 
-pub use self::ending::RecoveryEnd;
 pub use self::file::RecoveryFile;
 use crate::commands::Call;
 use crate::ffi::{self, Ctx};

@@ -198,8 +198,14 @@ fn awaited_names(stage: &mut Stage) -> Result<()> {
             stage.client.ok(format!("LOCK.TOP BY {by} COUNT 128"));
         }
     })?;
+    stage.time_turns("A page of `LOCK.LIST` there", |stage| {
+        stage.client.ok("LOCK.LIST 0 COUNT 500")
+    })?;
+    stage.time_turns("`LOCK.PURGE` ends a tenth of them", |stage| {
+        stage.client.ok("LOCK.PURGE *0")
+    })?;
     let unused = Port::claim();
-    stage.time_turns("A demotion turns all those waiters away", |stage| {
+    stage.time_turns("A demotion turns the other waiters away", |stage| {
         stage
             .client
             .ok(format!("REPLICAOF 127.0.0.1 {}", unused.number()));

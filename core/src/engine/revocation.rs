@@ -1,0 +1,164 @@
+//! Revoking every grant of many names, a step at a time: for `LOCK.PURGE` and `LOCK.RECOVERY END`.
+
+use super::{Engine, HoldBuf};
+use crate::bounds::{PAGE_LOCKS, SHARDS};
+use crate::policy::{Ending, Policy};
+use crate::recovery::Partitions;
+use crate::table::Spot;
+use crate::{Cursor, Db, Instant, Key, KeyBuf, Outside, Pattern, Refusal, WaiterId};
+
+pub struct Revocation {
+    search: Search,
+    /// Found, and not yet finished with. The last is the one in hand.
+    names: Vec<KeyBuf>,
+    has_ended_a_lease: bool,
+    /// Names on which it has ended a running lease.
+    pub count: usize,
+}
+
+enum Search {
+    /// A purge starts with these, since a name can be awaited without being held.
+    Awaited(Db, Pattern, Option<WaiterId>),
+    Held(Db, Pattern, Option<Cursor>),
+    HeldBack {
+        vouched_for: Option<Partitions>,
+        next_shard: usize,
+    },
+}
+
+pub enum Next {
+    /// The server must [revoke](Engine::revoke_next) or [skip](Revocation::skip) it.
+    Name(KeyBuf),
+    StillSearching,
+    Done,
+}
+
+impl Revocation {
+    /// Of the names that match. Their waiters are turned away.
+    pub fn purge(db: Db, pattern: Pattern) -> Self {
+        Self::of(Search::Awaited(db, pattern, None))
+    }
+
+    /// Of the names that recovery holds back in these partitions, or with `None` in all. It then
+    /// opens them.
+    ///
+    /// Their grants must go first. Else one from an old snapshot, long since released and followed
+    /// by others, would be trusted again, and its owner's resend would get a lower token.
+    pub fn end_recovery(vouched_for: Option<Partitions>) -> Self {
+        Self::of(Search::HeldBack {
+            vouched_for,
+            next_shard: 0,
+        })
+    }
+
+    fn of(search: Search) -> Self {
+        Self {
+            search,
+            names: Vec::new(),
+            has_ended_a_lease: false,
+            count: 0,
+        }
+    }
+
+    pub fn is_purge(&self) -> bool {
+        !matches!(self.search, Search::HeldBack { .. })
+    }
+
+    /// Leaves the name in hand as it is.
+    pub fn skip(&mut self) {
+        self.names.pop();
+        self.count += usize::from(std::mem::take(&mut self.has_ended_a_lease));
+    }
+}
+
+impl<P: Policy> Engine<P> {
+    /// Searches a little further if no name is in hand.
+    pub fn next_to_revoke(&mut self, now: Instant, revocation: &mut Revocation) -> Next {
+        let Revocation { search, names, .. } = revocation;
+        if let Some(name) = names.last() {
+            // A set's names are matched here, one to a step.
+            if let Search::Awaited(_, pattern, _) = search
+                && !pattern.matches(&name.name, &mut 0)
+            {
+                names.pop();
+                return Next::StillSearching;
+            }
+            return Next::Name(name.clone());
+        }
+        match search {
+            Search::Awaited(db, pattern, last) => match self.waiting.after(*last).next() {
+                Some(waiter) => {
+                    *last = Some(waiter.place.id);
+                    names.extend(waiter.keys().filter(|key| key.db == *db).map(KeyBuf::from));
+                }
+                None => *search = Search::Held(*db, pattern.clone(), Some(Cursor::default())),
+            },
+            Search::Held(db, pattern, next) => {
+                let (db, Some(cursor)) = (*db, *next) else {
+                    return Next::Done;
+                };
+                let locks;
+                (locks, *next) = self.matching(db, (cursor, PAGE_LOCKS), pattern);
+                names.extend(locks.iter().map(|lock| {
+                    KeyBuf::from(Key {
+                        db,
+                        name: lock.name(),
+                    })
+                }));
+            }
+            Search::HeldBack {
+                vouched_for,
+                next_shard,
+            } => {
+                if *next_shard == SHARDS || self.recovery.holdbacks().is_empty() {
+                    self.lift_recovery(now, vouched_for.as_ref());
+                    return Next::Done;
+                }
+                let is_opened = |spot: &Spot<'_>| {
+                    self.recovery.closed_until(now, spot).is_some()
+                        && self.recovery.is_within(spot, vouched_for.as_ref())
+                };
+                let spots = (self.table.shard(*next_shard)).map(|(key, _)| self.table.spot(key));
+                names.extend(spots.filter(is_opened).map(|spot| KeyBuf::from(spot.key)));
+                *next_shard += 1;
+            }
+        }
+        Next::StillSearching
+    }
+
+    /// Does one step's work on the name in hand.
+    pub fn revoke_next(
+        &mut self,
+        now: Instant,
+        revocation: &mut Revocation,
+        out: &mut impl Outside,
+    ) {
+        let Some(name) = revocation.names.last().cloned() else {
+            return;
+        };
+        let spot = &self.table.spot(name.as_key());
+        if revocation.is_purge() {
+            // First, or they would be granted the name.
+            self.turn_away(now, spot.key, &Refusal::Purged, out);
+        } else if self.recovery.closed_until(now, spot).is_some() {
+            self.begin_step(1);
+        } else {
+            // It has opened by itself, and may have a new holder.
+            return revocation.skip();
+        }
+        while self.work_left > 0 {
+            let Some(hold) = self.table.get(spot).and_then(|lock| lock.first_to_end()) else {
+                return revocation.skip();
+            };
+            revocation.has_ended_a_lease |= now < hold.lease.deadline;
+            self.end(
+                now,
+                spot,
+                HoldBuf::from(hold).as_hold(),
+                Ending::Revoked,
+                out,
+            );
+            self.spend(1);
+        }
+    }
+}
