@@ -91,6 +91,12 @@ impl std::fmt::Display for Limit {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Primary,
+    Replica,
+}
+
 /// Bytes that several indexes share.
 pub type Bytes = Arc<[u8]>;
 

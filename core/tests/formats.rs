@@ -52,7 +52,7 @@ fn restart(ledger: &[u8], boot: &[u8]) -> (Engine<NoPolicy>, Instant) {
     let (mut engine, now) = (engine(NoPolicy), START + Millis(1000));
     let evidence = Evidence::read(ledger, boot, clocks(now), Settings::DEFAULT.max_ttl);
     engine.resume_tokens(now, &evidence);
-    engine.recover(now, &evidence, 1, None);
+    engine.recover(now, &evidence, 1, (Role::Primary, None));
     (engine, now)
 }
 

@@ -55,7 +55,7 @@ fn restart(file: &[u8], boot: &[u8], at: Clocks) -> Engine<NoPolicy> {
         at.now,
         &Evidence::read(file, boot, at, Millis::MAX),
         1,
-        None,
+        (Role::Primary, None),
     );
     engine
 }

@@ -248,7 +248,9 @@ fn ending_recovery_revokes_a_crowd_a_little_at_a_time() {
             .unwrap();
     }
     let evidence = Evidence::read(&crashed.engine.ledger().bytes(), BOOT, clocks(START), LONG);
-    server.engine.recover(START, &evidence, 1, None);
+    server
+        .engine
+        .recover(START, &evidence, 1, (Role::Primary, None));
     assert_eq!(server.carry_out(Revocation::end_recovery(None)), 1);
     let next = server.ask(&names, "next", Limit::EXCLUSIVE, Patience::Try);
     assert!(matches!(next, Ok(Acquired::Granted(_))));

@@ -13,19 +13,12 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use fencepost_core::record::{self, Step};
-use fencepost_core::{Clocks, Db, Instant, Key, KeyBuf, Refusal, Spot};
+use fencepost_core::{Db, Instant, Key, KeyBuf, Refusal, Spot};
 
-use crate::ffi::{self, Content, Ctx, OpenKey, Scan, Str, Target};
+use crate::ffi::{self, Content, Ctx, OpenKey, Parcel, Scan, Str, Target};
 use crate::gate::may_replicate;
 use crate::node::Node;
 use crate::storage::APPLY;
-
-/// A lock as it was read from a snapshot or a `RESTORE`, which may yet fail or be thrown away.
-#[derive(Clone)]
-pub struct Parcel {
-    pub record: Vec<u8>,
-    pub read_at: Clocks,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Evicted {

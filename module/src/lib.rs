@@ -24,11 +24,28 @@ mod storage;
 
 use anyhow::{Result, bail};
 
-use crate::ffi::{Setup, Str};
+use crate::ffi::{Callbacks, Setup, Str};
 use crate::node::Node;
 
 /// As `MODULE LIST` shows it: major, minor and patch, two digits each.
 const VERSION: i32 = 100;
+
+ffi::entry_point!(VERSION, load);
+
+static CALLBACKS: Callbacks = Callbacks {
+    handle: |ctx, event| _ = node::with(ctx.locked(), |node| node.handle(ctx, event)),
+    info_fields: |locked| node::with(locked, |node| node.info_fields()).unwrap_or_default(),
+    load_lock: storage::load_lock,
+    load_state: storage::load_state,
+    copy_lock: storage::copy_lock,
+    copy_state: storage::copy_state,
+    apply_command: storage::APPLY,
+    memory_bytes: |locked, key| {
+        node::with(locked, |node| node.engine.memory_bytes(key)).unwrap_or(0)
+    },
+    // The module's own deletions find the node busy, and so are passed over.
+    unlinked: |locked, key, parcel| _ = node::with(locked, |node| node.unlinked(key, parcel)),
+};
 
 fn load(setup: Setup<'_>, args: &[Str<'_>]) -> Result<()> {
     setup.require_supported_server()?;
@@ -43,7 +60,7 @@ fn load(setup: Setup<'_>, args: &[Str<'_>]) -> Result<()> {
     let node = Node::new(setup.ctx(), is_uninstalling)?;
     // Even to uninstall, since Redis does not start with an ACL that names a missing command.
     setup.register_commands(commands::PUBLIC.iter().chain(commands::INTERNAL))?;
-    setup.attach(!is_uninstalling)?;
+    setup.attach(&CALLBACKS, !is_uninstalling)?;
     node::install(setup.ctx().locked(), node);
     Ok(())
 }

@@ -10,8 +10,8 @@ use fencepost_host::Sources;
 
 use crate::chores::RETRY;
 use crate::clock::Clock;
-use crate::ffi::{self, Ctx, Input, Locked, Str, Target};
-use crate::keys::{Evicted, Missing, Parcel};
+use crate::ffi::{self, Ctx, Input, Locked, Parcel, Str, Target};
+use crate::keys::{Evicted, Missing};
 use crate::node::{self, Node};
 
 /// `LOCK.APPLY name record`: the outcome of a change to one lock.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use fencepost_core::recovery::Ledger;
-use fencepost_tests::{Deployment, Holds, Server, each_flavor};
+use fencepost_tests::{Deployment, Holds, Link, Server, each_flavor, eventually};
 use rand::prelude::*;
 
 fn is_recovering(server: &Server) -> bool {
@@ -228,6 +228,96 @@ fn a_replica_that_crashed_and_caught_up_costs_no_holder_its_lock() {
             pair.switch_over(0, 1);
             holds.assert_carry_on(&pair.nodes[1]);
         }
+    });
+}
+
+/// Takes a long lease on each of `count` new names, and gives the command that renews each.
+fn take_many(server: &Server, prefix: &str, count: usize) -> Vec<String> {
+    let mut client = server.client();
+    let renewal = |index| {
+        let holder = format!("{prefix}:{index} alice");
+        format!("LOCK.RENEW {holder} {}", client.take(&holder))
+    };
+    (0..count).map(renewal).collect()
+}
+
+#[track_caller]
+fn assert_all_renew(server: &Server, renewals: &[String]) {
+    let mut client = server.client();
+    let failed = (renewals.iter()).filter(|renewal| client.call(renewal).is_error("NOTHELD"));
+    assert_eq!(failed.count(), 0, "of {}", renewals.len());
+}
+
+#[test]
+fn a_replica_that_crashed_keeps_saved_leases_whose_cells_had_changed() {
+    each_flavor(|flavor| {
+        let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
+        let saved = take_many(&pair.nodes[0], "saved", 200);
+        pair.nodes[1].ok("SAVE");
+        take_many(&pair.nodes[0], "later", 2000);
+        pair.rejoin(1, 0);
+        pair.settle();
+        assert_eq!(pair.nodes[0].info_int("sync_partial_ok"), 1);
+        pair.switch_over(0, 1);
+        assert_all_renew(&pair.nodes[1], &saved);
+    });
+}
+
+#[test]
+fn a_replica_that_was_stopped_while_it_loaded_a_full_sync_keeps_every_lease() {
+    each_flavor(|flavor| {
+        for is_killed in [false, true] {
+            let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
+            let [primary, replica] = &mut pair.nodes[..] else {
+                unreachable!()
+            };
+            primary.feed.set(Link::Cut);
+            primary.await_info("connected_slaves", 0);
+            primary.ok("DEBUG CHANGE-REPL-ID");
+            let held = take_many(primary, "held", 50);
+            primary.ok("DEBUG POPULATE 2000 filler 1000");
+            replica
+                .ok("CONFIG SET key-load-delay 10000 loading-process-events-interval-bytes 1024");
+            primary.feed.set(Link::Open);
+            eventually("it has begun to load the keys", || {
+                replica
+                    .info("loading_loaded_bytes")
+                    .is_some_and(|bytes| bytes != "0")
+            });
+            if !is_killed {
+                replica.shutdown("");
+            }
+            pair.rejoin(1, 0);
+            pair.settle();
+            pair.switch_over(0, 1);
+            pair.nodes[1].client().assert_refused("held:0 bob");
+            assert_all_renew(&pair.nodes[1], &held);
+        }
+    });
+}
+
+#[test]
+fn a_replica_that_crashed_and_is_promoted_before_it_catches_up_trusts_no_stale_grant() {
+    each_flavor(|flavor| {
+        let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
+        let mut client = pair.nodes[0].client();
+        let stale = client.take("job alice");
+        pair.nodes[1].ok("SAVE");
+        client.release("job alice", stale);
+        let later = client.take("job bob");
+        client.release("job bob", later);
+        pair.nodes[1].catch_up(&pair.nodes[0]);
+        pair.nodes[0].kill();
+        let feed = pair.nodes[0].feed.port();
+        pair.nodes[1].restart_behind(feed);
+        pair.nodes[1].ok("REPLICAOF NO ONE");
+
+        let mut client = pair.nodes[1].client();
+        client
+            .call(format!("LOCK.CHECK job {stale}"))
+            .error("NOTHELD");
+        let resent = client.call("LOCK.ACQUIRE job alice");
+        assert!(resent.is_nil() || resent.token() > later);
     });
 }
 

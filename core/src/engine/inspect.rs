@@ -47,9 +47,16 @@ impl<P: Policy> Engine<P> {
         (self.lock(key)).map(|lock| (lock.first_deadline(), lock.last_deadline()))
     }
 
-    /// Every hold, ended or not, oldest first.
+    /// Every hold, ended or not, oldest first. A copy that is made of them keeps this node's doubts.
     pub fn holds(&self, key: Key<'_>) -> impl Iterator<Item = Hold<'_>> + use<'_, P> {
-        self.lock(key).into_iter().flat_map(Lock::holds)
+        let spot = self.table.spot(key);
+        let (cell, lock) = (spot.cell(), self.table.get(&spot));
+        lock.into_iter().flat_map(Lock::holds).map(move |mut hold| {
+            if self.recovery.doubts(cell, &hold.lease) {
+                hold.lease = hold.lease.doubted(hold.lease.deadline);
+            }
+            hold
+        })
     }
 
     pub fn memory_bytes(&self, key: Key<'_>) -> usize {

@@ -119,7 +119,9 @@ impl<P: Policy> Engine<P> {
     /// A lease under recovery still keeps others out, but its owner must treat it as lost.
     #[inline]
     fn is_trusted(&self, now: Instant, spot: &Spot<'_>, lease: &Lease) -> bool {
-        lease.is_live(now) && !lease.is_doubted() && self.recovery.closed_until(now, spot).is_none()
+        lease.is_live(now)
+            && !self.recovery.doubts(spot.cell(), lease)
+            && self.recovery.closed_until(now, spot).is_none()
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use super::{Engine, HoldBuf};
 use crate::bounds::CELLS;
 use crate::policy::Policy;
 use crate::recovery::{Evidence, Holdback, Ledger, Partitions, Recovery};
-use crate::{Instant, KeyBuf, Token};
+use crate::{Instant, KeyBuf, Role, Token};
 
 impl<P: Policy> Engine<P> {
     pub fn ledger(&mut self) -> &mut Ledger {
@@ -48,7 +48,7 @@ impl<P: Policy> Engine<P> {
         now: Instant,
         evidence: &Evidence,
         id: u64,
-        scope: Option<Partitions>,
+        (role, scope): (Role, Option<Partitions>),
     ) {
         let mut holdback = evidence.compare(&self.table.ledger, id);
         holdback.scope = scope;
@@ -57,8 +57,16 @@ impl<P: Policy> Engine<P> {
         let ends: Vec<_> = (0..CELLS)
             .map(|cell| evidence.stale_leases_end(&self.table.ledger, cell))
             .collect();
-        if ends.iter().any(Option::is_some) {
-            self.doubt_leases(evidence.token_floor, &ends);
+        match role {
+            _ if ends.iter().all(Option::is_none) => {}
+            Role::Primary => self.doubt_leases(evidence.token_floor, &ends),
+            // Its primary still has the sound ones among these, and will never send them again. So
+            // they stay as they are, and are doubted only until it has caught up. Cut short, one
+            // would be missing when this node is promoted, and its name would get a second holder.
+            Role::Replica => {
+                let cells = ends.iter().map(Option::is_some).collect();
+                self.recovery.doubt(evidence.token_floor, cells);
+            }
         }
         self.learn_holdback(now, holdback);
     }
@@ -82,6 +90,7 @@ impl<P: Policy> Engine<P> {
     /// own restart goes, unless it is among the primary's, which then copied the loss.
     pub fn catch_up(&mut self, now: Instant, own_id: u64, primarys: Vec<Holdback>) {
         self.recovery.forget(own_id);
+        self.recovery.trust();
         for holdback in primarys {
             self.recovery.learn(now, holdback);
         }

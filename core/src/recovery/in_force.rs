@@ -3,7 +3,7 @@
 use super::{Cause, Holdback, Partitions};
 use crate::bounds::CELLS;
 use crate::table::Spot;
-use crate::{Instant, Millis};
+use crate::{Instant, Lease, Millis, Token};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Status {
@@ -19,6 +19,9 @@ pub struct Recovery {
     /// What this node serves. `None` is every name.
     served: Option<Partitions>,
     partition_of: fn(&[u8]) -> u16,
+    /// On a replica that restarted from stale data: the newest grant that it can have had, and for
+    /// each cell whether its data is stale.
+    doubted: Option<(Token, Box<[bool]>)>,
 }
 
 impl Recovery {
@@ -27,6 +30,7 @@ impl Recovery {
             holdbacks: Vec::new(),
             served: None,
             partition_of,
+            doubted: None,
         }
     }
 
@@ -52,6 +56,22 @@ impl Recovery {
             .filter_map(|holdback| holdback.until.get(spot.cell()).copied())
             .max()
             .filter(|until| now < *until)
+    }
+
+    pub(crate) fn doubt(&mut self, newest: Token, cells: Box<[bool]>) {
+        self.doubted = Some((newest, cells));
+    }
+
+    pub(crate) fn trust(&mut self) {
+        self.doubted = None;
+    }
+
+    /// Whether the lease may have ended long ago.
+    #[inline]
+    pub(crate) fn doubts(&self, cell: usize, lease: &Lease) -> bool {
+        lease.is_doubted()
+            || (self.doubted.as_ref())
+                .is_some_and(|(newest, cells)| lease.token <= *newest && cells[cell])
     }
 
     /// Those that close something which this node serves.
@@ -172,6 +192,7 @@ impl Recovery {
 
     pub(crate) fn clear(&mut self) {
         self.holdbacks.clear();
+        self.trust();
     }
 
     pub(crate) fn prune(&mut self, now: Instant) {

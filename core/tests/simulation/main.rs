@@ -275,7 +275,7 @@ impl World {
         replay(&mut restarted, now, &self.journal[..kept]);
         restarted.resume_tokens(now, &evidence);
         if self.mode != Mode::WithoutRecovery {
-            restarted.recover(now, &evidence, now.0, None);
+            restarted.recover(now, &evidence, now.0, (Role::Primary, None));
         }
         self.has_failed = true;
         self.replace_primary(restarted);

@@ -115,7 +115,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     let evidence = Evidence::read(bytes.as_flattened(), boot, clocks(START), max_ttl);
     let mut engine = engine(NoPolicy);
     engine.resume_tokens(START, &evidence);
-    engine.recover(START, &evidence, 1, None);
+    engine.recover(START, &evidence, 1, (fencepost_core::Role::Primary, None));
 
     // A forged word is believed. Any other damage must err on the safe side.
     let mut pairs = words.iter().zip(&ORIGINAL.words).enumerate();

@@ -1,7 +1,7 @@
 //! Commands that the module sends itself.
 
-use super::{Call, Error, Handler, Outcome};
-use crate::ffi::{self, Ctx, Reply, Str};
+use super::{Call, Error, Outcome};
+use crate::ffi::{self, Ctx, Handler, Reply, Str};
 use crate::node::Node;
 
 pub fn apply(node: &mut Node, call: Call<'_>) -> Outcome {

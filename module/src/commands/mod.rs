@@ -45,16 +45,11 @@ impl Node {
 
 pub type Outcome = Result<Reply, Error>;
 
-/// Redis gives a command's function no data of its own, so each command is a type.
-pub trait Handler {
-    fn run(ctx: Ctx<'_>, args: &[Str<'_>]) -> Reply;
-}
-
 /// The keys and entry point of a command that a `fn(&mut Node, Call) -> Outcome` handles.
 macro_rules! handler {
     ($keys:expr, $function:expr) => {{
         struct This;
-        impl $crate::commands::Handler for This {
+        impl $crate::ffi::Handler for This {
             #[inline(always)]
             fn run(ctx: $crate::ffi::Ctx<'_>, args: &[$crate::ffi::Str<'_>]) -> $crate::ffi::Reply {
                 $crate::commands::run(ctx, args, $function)

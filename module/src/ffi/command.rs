@@ -7,8 +7,7 @@ use std::ptr::{null, null_mut};
 use anyhow::{Result, ensure};
 use redis_module::raw;
 
-use super::{Ctx, OK, Setup, entry, guarded};
-use crate::commands::Handler;
+use super::{Ctx, OK, Reply, Setup, Str, entry, guarded};
 
 /// Where a command's lock names are.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,6 +30,11 @@ pub enum Arg {
     OneOf(&'static CStr, &'static [Arg]),
     Optional(&'static Arg),
     Repeated(&'static Arg),
+}
+
+/// Redis gives a command's function no data of its own, so each command is a type.
+pub trait Handler {
+    fn run(ctx: Ctx<'_>, args: &[Str<'_>]) -> Reply;
 }
 
 /// What Redis calls for a command. Only [`Command::handled_by`] makes one.

@@ -8,9 +8,8 @@ use anyhow::{Result, ensure};
 use fencepost_core::{Db, Key};
 use redis_module::raw;
 
+use super::callbacks::{Parcel, callbacks};
 use super::{ERR, Locked, OK, Setup, Str, guarded, warn};
-use crate::keys::Parcel;
-use crate::{node, storage};
 
 /// Nine characters, as Redis requires.
 const NAME: &CStr = c"fencepost";
@@ -156,7 +155,7 @@ unsafe extern "C" fn rdb_load(io: *mut raw::RedisModuleIO, encoding: c_int) -> *
     // SAFETY: Redis lends the stream for this call.
     let input = unsafe { Input::lent(io) };
     let load = || {
-        let parcel = check_encoding(encoding).and_then(|()| storage::load_lock(&input));
+        let parcel = check_encoding(encoding).and_then(|()| (callbacks().load_lock)(&input));
         parcel
             .inspect_err(|error| warn(&format!("refused a stored lock: {error}")))
             .ok()
@@ -172,7 +171,7 @@ unsafe extern "C" fn rdb_load(io: *mut raw::RedisModuleIO, encoding: c_int) -> *
 unsafe extern "C" fn rdb_save(io: *mut raw::RedisModuleIO, value: *mut c_void) {
     // SAFETY: Redis lends the stream and a value of this type.
     guarded(|| unsafe {
-        let record = storage::copy_lock(Locked::assume(), key_in(io), parcel(value));
+        let record = (callbacks().copy_lock)(Locked::assume(), key_in(io), parcel(value));
         write(io, &record);
     });
 }
@@ -185,8 +184,8 @@ unsafe extern "C" fn aof_rewrite(
     // SAFETY: Redis lends the stream, the name and a value of this type. "sb" takes a string, and
     // a buffer and its length.
     guarded(|| unsafe {
-        let record = storage::copy_lock(Locked::assume(), key_in(io), parcel(value));
-        let command = storage::APPLY.as_ptr();
+        let record = (callbacks().copy_lock)(Locked::assume(), key_in(io), parcel(value));
+        let command = callbacks().apply_command.as_ptr();
         api!(RedisModule_EmitAOF)(
             io,
             command,
@@ -201,7 +200,7 @@ unsafe extern "C" fn aof_rewrite(
 unsafe extern "C" fn aux_save(io: *mut raw::RedisModuleIO, _when: c_int) {
     // SAFETY: Redis lends the stream for this call.
     guarded(|| unsafe {
-        for part in storage::copy_state(Locked::assume()) {
+        for part in (callbacks().copy_state)(Locked::assume()) {
             write(io, &part);
         }
     });
@@ -211,7 +210,7 @@ unsafe extern "C" fn aux_load(io: *mut raw::RedisModuleIO, encoding: c_int, _whe
     // SAFETY: Redis lends the stream for this call.
     let input = unsafe { Input::lent(io) };
     let load = || {
-        let loaded = check_encoding(encoding).and_then(|()| storage::load_state(&input));
+        let loaded = check_encoding(encoding).and_then(|()| (callbacks().load_state)(&input));
         loaded
             .inspect_err(|error| warn(&format!("refused the stored state: {error}")))
             .ok()
@@ -237,20 +236,11 @@ unsafe extern "C" fn mem_usage(
     _: usize,
 ) -> usize {
     // SAFETY: Redis has its lock, and lends the key context for this call.
-    let usage = || unsafe {
-        node::with(Locked::assume(), |node| {
-            node.engine.memory_bytes(key_of(key))
-        })
-    };
-    guarded(usage).flatten().unwrap_or(0)
+    let usage = || unsafe { (callbacks().memory_bytes)(Locked::assume(), key_of(key)) };
+    guarded(usage).unwrap_or(0)
 }
 
-/// The module's own deletions find the node busy, and so are passed over.
 unsafe extern "C" fn unlink(key: *mut raw::RedisModuleKeyOptCtx, value: *const c_void) {
     // SAFETY: Redis has its lock, and lends the key context and a value of this type for this call.
-    guarded(|| unsafe {
-        node::with(Locked::assume(), |node| {
-            node.unlinked(key_of(key), parcel(value))
-        })
-    });
+    guarded(|| unsafe { (callbacks().unlinked)(Locked::assume(), key_of(key), parcel(value)) });
 }

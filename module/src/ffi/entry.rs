@@ -8,8 +8,8 @@ use anyhow::{Result, ensure};
 use fencepost_core::{Caller, Db};
 use redis_module::raw;
 
+use super::callbacks::{CALLBACKS, Callbacks, callbacks};
 use super::{Ctx, ERR, Locked, OK, Reply, Str, datatype, guarded, one_line, panics, warn};
-use crate::node;
 
 /// The module's one type of cluster message.
 pub(super) const GOSSIP: u8 = 1;
@@ -60,23 +60,26 @@ pub enum Event<'a> {
 #[derive(Clone, Copy)]
 pub struct Setup<'a>(Ctx<'a>);
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn RedisModule_OnLoad(
+/// # Safety
+/// The first three arguments must be those that Redis gave `RedisModule_OnLoad`.
+pub unsafe fn on_load(
     ctx: *mut raw::RedisModuleCtx,
     argv: *mut *mut raw::RedisModuleString,
     argc: c_int,
+    version: c_int,
+    load: fn(Setup<'_>, &[Str<'_>]) -> Result<()>,
 ) -> c_int {
     let (name, api) = (c"fencepost".as_ptr(), raw::REDISMODULE_APIVER_1 as c_int);
     // SAFETY: this comes first, and fills in the API. Redis lends the context and arguments.
     let (ctx, args) = unsafe {
-        if raw::Export_RedisModule_Init(ctx, name, crate::VERSION, api) != OK {
+        if raw::Export_RedisModule_Init(ctx, name, version, api) != OK {
             return ERR;
         }
         (Ctx::lent(ctx), arguments(argv, argc))
     };
     let load = || {
         panics::set_hook();
-        crate::load(Setup(ctx), args)
+        load(Setup(ctx), args)
             .inspect_err(|error| warn(&format!("{error:#}")))
             .ok()
     };
@@ -134,7 +137,8 @@ impl<'a> Setup<'a> {
     }
 
     /// Registers the data type, and subscribes to every [`Event`].
-    pub fn attach(self, saves_node_state: bool) -> Result<()> {
+    pub fn attach(self, callbacks: &'static Callbacks, saves_node_state: bool) -> Result<()> {
+        CALLBACKS.get_or_init(|| callbacks);
         datatype::register(self, saves_node_state)?;
         let ctx = self.ctx();
         if ctx.info(c"server").text("valkey_version").is_some() {
@@ -180,7 +184,7 @@ pub(super) fn internal_error() -> Reply {
 
 #[inline]
 pub(super) fn dispatch(ctx: Ctx<'_>, event: Event<'_>) {
-    guarded(|| node::with(ctx.locked(), |node| node.handle(ctx, event)));
+    guarded(|| (callbacks().handle)(ctx, event));
 }
 
 unsafe extern "C" fn server_event(
@@ -283,9 +287,7 @@ unsafe extern "C" fn info(info: *mut raw::RedisModuleInfoCtx, for_crash_report: 
         if api!(RedisModule_InfoAddSection)(info, c"".as_ptr()) != OK {
             return;
         }
-        for (name, value) in
-            node::with(Locked::assume(), |node| node.info_fields()).unwrap_or_default()
-        {
+        for (name, value) in (callbacks().info_fields)(Locked::assume()) {
             api!(RedisModule_InfoAddFieldCString)(
                 info,
                 one_line(name).as_ptr(),

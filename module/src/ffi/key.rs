@@ -7,8 +7,7 @@ use std::ptr::null_mut;
 use redis_module::raw;
 
 use super::datatype::{self, lock_type};
-use super::{Ctx, Serial, Str, guarded};
-use crate::keys::Parcel;
+use super::{Ctx, Parcel, Serial, Str, guarded};
 
 pub enum Content<'a> {
     Nothing,

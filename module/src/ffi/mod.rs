@@ -1,5 +1,5 @@
 //! The only unsafe code: safe wrappers for what the module asks of Redis, and the entry points by
-//! which Redis calls the module.
+//! which Redis calls the module. It imports nothing from the rest, which hands it [`Callbacks`].
 //!
 //! Redis calls in with its global lock held, one thread at a time. The exceptions are the data
 //! type's `free`, which touches nothing shared but a counter, a crash report, and a forked child,
@@ -16,7 +16,25 @@ macro_rules! api {
     ($name:ident) => {{ raw::$name }.expect(stringify!($name))};
 }
 
+/// Exports the function by which Redis loads the module. `$load` is the module's own part of that.
+macro_rules! entry_point {
+    ($version:expr, $load:path) => {
+        #[allow(unsafe_code)]
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn RedisModule_OnLoad(
+            ctx: *mut redis_module::raw::RedisModuleCtx,
+            argv: *mut *mut redis_module::raw::RedisModuleString,
+            argc: std::ffi::c_int,
+        ) -> std::ffi::c_int {
+            // SAFETY: these are Redis's arguments to this very function.
+            unsafe { $crate::ffi::on_load(ctx, argv, argc, $version, $load) }
+        }
+    };
+}
+pub(crate) use entry_point;
+
 mod blocked;
+mod callbacks;
 mod command;
 mod context;
 mod datatype;
@@ -35,10 +53,11 @@ use std::marker::PhantomData;
 use redis_module::raw;
 
 pub use self::blocked::Blocked;
-pub use self::command::{Arg, Command, Entry, Keys};
+pub use self::callbacks::{Callbacks, Parcel};
+pub use self::command::{Arg, Command, Entry, Handler, Keys};
 pub use self::context::{CallError, Ctx, Target, Timer};
 pub use self::datatype::{Input, live_values};
-pub use self::entry::{Event, Setup};
+pub use self::entry::{Event, Setup, on_load};
 pub use self::key::{Content, OpenKey, Scan};
 pub use self::mapping::{guard_mapping, map_file};
 pub use self::panics::{first_panic, guarded, panic_count};

@@ -6,7 +6,7 @@ mod file;
 use std::time::Duration;
 
 use fencepost_core::recovery::{Holdback, Status, SyncId};
-use fencepost_core::{Instant, Millis, Token};
+use fencepost_core::{Instant, Millis, Role, Token};
 
 pub use self::file::RecoveryFile;
 use crate::commands::Call;
@@ -35,22 +35,26 @@ impl Node {
         }
         let clocks = self.clock.both();
         self.engine.settings = settings::for_engine();
+        let shard = Shard::read(ctx);
+        // Redis calls a cluster's replica a primary until it has connected the two.
+        let role = match self.is_primary && shard.as_ref().is_none_or(|it| it.primary.is_none()) {
+            true => Role::Primary,
+            false => Role::Replica,
+        };
         if let Some(evidence) = self.evidence.take() {
             self.engine.resume_tokens(clocks.now, &evidence);
             if settings::recovery() {
-                let (id, served) = (
-                    cluster::unique_id(),
-                    Shard::read(ctx).map(|shard| shard.served()),
-                );
+                let (id, served) = (cluster::unique_id(), shard.map(|it| it.served()));
                 self.own_holdback = Some((id, evidence.token_floor));
-                self.engine.recover(clocks.now, &evidence, id, served);
+                self.engine
+                    .recover(clocks.now, &evidence, id, (role, served));
             }
         }
         self.engine.tick(clocks);
         self.has_started = true;
         (self.recovery_file).take_over(ctx, clocks, self.engine.ledger());
         self.tend_cluster(ctx);
-        if self.log_recovery() && Shard::read(ctx).is_none_or(|shard| shard.primary.is_none()) {
+        if self.log_recovery() && role == Role::Primary {
             self.announce_soon();
         }
     }
