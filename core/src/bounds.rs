@@ -49,7 +49,7 @@ pub const ANSWER_WORK: usize = 2;
 pub const SEARCH_STEPS_PER_WORK: usize = 4;
 
 /// Parts of the lock table, and of the queues. Each grows and is swept alone, so ten million locks stall nobody.
-pub const SHARDS: usize = 1 << 10;
+pub const SEGMENTS: usize = 1 << 10;
 /// Locks read at each tick to shorten the times in the recovery ledger: under a millisecond's work.
 pub const TIGHTENING_STEPS: usize = 5_000;
 /// Groups of names that recovery tells apart. A thousand leases touch 6% of them.

@@ -6,7 +6,7 @@ use hashbrown::DefaultHashBuilder;
 
 use crate::bounds::ENDINGS;
 use crate::policy::Ending;
-use crate::table::Spot;
+use crate::table::HashedKey;
 use crate::{Owner, Token};
 
 #[derive(Clone, Copy)]
@@ -51,10 +51,10 @@ impl Default for Endings {
 
 impl Endings {
     #[inline]
-    pub fn note(&mut self, spot: &Spot<'_>, owner: Owner<'_>, token: Token, ending: Ending) {
+    pub fn note(&mut self, hashed: &HashedKey<'_>, owner: Owner<'_>, token: Token, ending: Ending) {
         self.ring[self.next] = Entry {
             token,
-            name_hash: spot.stable_hash as u32,
+            name_hash: hashed.stable_hash as u32,
             owner_hash: self.hash(owner),
             ending,
         };
@@ -66,17 +66,17 @@ impl Endings {
         self.next = (self.next + 1) % (BLOCKS * BLOCK);
     }
 
-    /// How this grant ended on each of `spots`. With no owner, anybody's grant counts.
+    /// How this grant ended on each of `hashed_keys`. With no owner, anybody's grant counts.
     pub fn find(
         &self,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         owner: Option<Owner<'_>>,
         token: Token,
     ) -> Vec<Option<Ending>> {
         let owner_hash = owner.map(|owner| self.hash(owner));
-        let mut found = vec![None; spots.len()];
-        let mut missing = spots.len();
-        let name_hashes = spots.iter().map(|spot| spot.stable_hash as u32);
+        let mut found = vec![None; hashed_keys.len()];
+        let mut missing = hashed_keys.len();
+        let name_hashes = hashed_keys.iter().map(|hashed| hashed.stable_hash as u32);
         let mut by_hash: Vec<(u32, usize)> = name_hashes.zip(0..).collect();
         by_hash.sort_unstable();
         for entry in self.newest_first(token) {

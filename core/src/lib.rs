@@ -6,9 +6,9 @@
 #![forbid(unsafe_code)]
 
 pub mod bounds;
-mod crowd;
 mod endings;
 mod engine;
+mod holders;
 mod holdings;
 pub mod insight;
 mod lease;
@@ -28,6 +28,6 @@ pub use lease::{Hold, Lease};
 pub use outside::{Admission, Answer, Caller, Change, Grant, Outside};
 pub use pattern::Pattern;
 pub use refusal::{Loss, Refusal};
-pub use table::{Cursor, Spot};
+pub use table::{Cursor, HashedKey};
 pub use types::*;
 pub use waiting::WaiterId;

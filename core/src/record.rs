@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use thiserror::Error;
 
 use crate::bounds::{OWNER_BYTES, TOKENS};
-use crate::crowd::Load;
+use crate::holders::Load;
 use crate::policy::{Ending, Terms};
 use crate::{Change, Clocks, Hold, Instant, Lease, Limit, Millis, Owner, Token};
 

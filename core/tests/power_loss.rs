@@ -37,8 +37,8 @@ fn grant(engine: &mut Engine<WithTerms>, now: Instant, name: &str, ttl: Millis) 
         limit: Limit::EXCLUSIVE,
         priority: 0,
     };
-    let spots = [engine.spot(key(name.as_bytes()))];
-    match engine.acquire(now, &spots, &request, &mut Effects::at(now)) {
+    let hashed_keys = [engine.hash_key(key(name.as_bytes()))];
+    match engine.acquire(now, &hashed_keys, &request, &mut Effects::at(now)) {
         Ok(Acquired::Granted(grant)) => grant,
         other => panic!("{other:?}"),
     }

@@ -86,7 +86,7 @@ impl Table {
         let token = option("#").map_or(Token(0), |number| self.tokens[number as usize - 1]);
         let ttl = option("ttl=").map(Millis);
         let (engine, out) = (&mut self.engine, &mut self.out);
-        let spots = engine.spots(db, &names);
+        let hashed_keys = engine.hash_keys(db, &names);
         let text = |result: Result<u32, Refusal>| {
             result.map_or_else(|why| why.to_string(), |n| n.to_string())
         };
@@ -105,7 +105,7 @@ impl Table {
                     },
                     priority: option("priority=").unwrap_or(0) as i32,
                 };
-                match engine.acquire(now, &spots, &request, out) {
+                match engine.acquire(now, &hashed_keys, &request, out) {
                     Ok(Acquired::Waiting(id)) => {
                         engine.attach(id, Caller(self.callers.len()));
                         self.callers.push((words[0].into(), id));
@@ -117,17 +117,17 @@ impl Table {
             }
             "renew" => text(
                 engine
-                    .renew(now, &spots, (owner, token), ttl, out)
+                    .renew(now, &hashed_keys, (owner, token), ttl, out)
                     .map(|grant| grant.ttl.0),
             ),
             "release" => text(
                 engine
-                    .release(now, &spots, (owner, token), out)
+                    .release(now, &hashed_keys, (owner, token), out)
                     .map(u32::from),
             ),
-            "check" => text(engine.check(now, &spots[0], token).map(|left| left.0)),
+            "check" => text(engine.check(now, &hashed_keys[0], token).map(|left| left.0)),
             "revoke" => text(Ok(engine
-                .revoke(now, &spots, (token, Ending::Revoked), out)
+                .revoke(now, &hashed_keys, (token, Ending::Revoked), out)
                 .into())),
             "cancel" => engine
                 .cancel(now, key(names[0]), owner, out)

@@ -47,10 +47,10 @@ impl Server {
             limit,
             priority: 0,
         };
-        let spots = self.engine.spots(Db(0), names);
+        let hashed_keys = self.engine.hash_keys(Db(0), names);
         let acquired = self
             .engine
-            .acquire(self.out.now, &spots, &request, &mut self.out);
+            .acquire(self.out.now, &hashed_keys, &request, &mut self.out);
         if let Ok(Acquired::Waiting(id)) = acquired {
             self.engine.attach(id, Caller(self.waiters.len()));
             self.waiters.push(id);
@@ -78,7 +78,9 @@ impl Server {
             most = most.max(std::mem::take(&mut self.out.records).len());
             if !self.engine.time_out_one(now, &mut self.out) {
                 match self.engine.pop_woken(now) {
-                    Some(woken) => self.engine.settle(now, woken.as_key(), &mut self.out),
+                    Some(woken) => self
+                        .engine
+                        .expire_and_serve(now, woken.as_key(), &mut self.out),
                     None => return most,
                 }
             }
@@ -112,10 +114,10 @@ fn a_release_that_lets_many_in_hands_on_a_little_at_a_time_and_in_order() {
     for (size, readers) in [(SET_NAMES, 40), (100, 200), (1, 5000)] {
         let (mut server, names) = (Server::new(), names(size));
         let token = server.queue_readers(&names, readers);
-        let (spots, writer) = (server.engine.spots(Db(0), &names), Owner(b"writer"));
+        let (hashed_keys, writer) = (server.engine.hash_keys(Db(0), &names), Owner(b"writer"));
         let released = server
             .engine
-            .release(START, &spots, (writer, token), &mut server.out);
+            .release(START, &hashed_keys, (writer, token), &mut server.out);
         assert_eq!(released, Ok(true));
         assert!(server.out.records.len() < STEP_WORK + size);
         server.out.records.clear();
@@ -131,7 +133,7 @@ fn a_release_that_lets_many_in_hands_on_a_little_at_a_time_and_in_order() {
 }
 
 #[test]
-fn crowds_on_a_sets_names_expire_a_little_at_a_time() {
+fn shared_leases_on_a_sets_names_expire_a_little_at_a_time() {
     let (mut server, names) = (Server::new(), names(SET_NAMES));
     for reader in 0..50 {
         server
@@ -181,11 +183,14 @@ fn a_waiter_that_has_hung_up_is_passed_over_before_the_timer_runs() {
     let (mut server, names) = (Server::new(), names(1));
     let token = server.queue_readers(&names, 2);
     server.engine.hang_up(START, server.waiters[0], Caller(0));
-    let (spots, writer) = (server.engine.spots(Db(0), &names), Owner(b"writer"));
+    let (hashed_keys, writer) = (server.engine.hash_keys(Db(0), &names), Owner(b"writer"));
     (server.engine)
-        .release(START, &spots, (writer, token), &mut server.out)
+        .release(START, &hashed_keys, (writer, token), &mut server.out)
         .unwrap();
-    let holders = server.engine.holds(spots[0].key).map(|hold| hold.owner);
+    let holders = server
+        .engine
+        .holds(hashed_keys[0].key)
+        .map(|hold| hold.owner);
     assert!(holders.eq([Owner(b"reader:1")]));
 }
 
@@ -238,7 +243,7 @@ fn the_top_names_are_found_among_more_queues_than_are_looked_at() {
 }
 
 #[test]
-fn ending_recovery_revokes_a_crowd_a_little_at_a_time() {
+fn ending_recovery_revokes_many_holders_a_little_at_a_time() {
     let (mut crashed, mut server, names) = (Server::new(), Server::new(), names(1));
     crashed.engine.tick(clocks(START));
     crashed.queue_readers(&names, 0);

@@ -56,7 +56,7 @@ pub fn check_node_record(record: &[u8]) {
         return;
     };
     let mut engine = engine(NoPolicy);
-    engine.serve_partitions(Some((0..20).collect()));
+    engine.serve_slots(Some((0..20).collect()));
     engine.observe_token(START, reading);
     for holdback in &holdbacks {
         engine.learn_holdback(START, holdback.clone());
@@ -72,6 +72,6 @@ pub fn check_node_record(record: &[u8]) {
             assert!(!engine.learn_holdback(START, holdback), "news twice");
         }
     }
-    engine.serve_partitions(Some((0..10).collect()));
+    engine.serve_slots(Some((0..10).collect()));
     assert_carries_on(&mut engine, "name", reading);
 }

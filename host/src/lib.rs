@@ -26,7 +26,7 @@ pub use code::Code;
 pub use fencepost_abi::{Hook, Hooks};
 pub use limits::Admission;
 pub use loaded::{Loaded, Stats};
-pub use policies::{Lineup, NoSuchPolicy, Policies, Retired, Slot};
+pub use policies::{Lineup, NoSuchPolicy, Policies, PolicySlot, Retired};
 pub use shadow::{Comparison, Difference};
 pub use source::{OnFault, Source, Sources};
 pub use text::LoadError;

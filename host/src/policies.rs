@@ -9,13 +9,13 @@ use crate::shadow::Shadow;
 use crate::{Admission, Code, Comparison, Decision, LoadError, Loaded, Source, Sources};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Slot {
+pub enum PolicySlot {
     Active,
     Shadow,
     Previous,
 }
 
-impl Slot {
+impl PolicySlot {
     pub const ALL: [Self; 3] = [Self::Active, Self::Shadow, Self::Previous];
 
     pub fn as_str(self) -> &'static str {
@@ -31,9 +31,9 @@ impl Slot {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoSuchPolicy {
     #[error("there is no {} policy", .0.as_str())]
-    Empty(Slot),
+    Empty(PolicySlot),
     #[error("the stored {} policy cannot be loaded: {}", .0.as_str(), .1)]
-    Unloadable(Slot, LoadError),
+    Unloadable(PolicySlot, LoadError),
 }
 
 /// A stored policy that this node cannot load. It decides nothing, but keeps its slot: another
@@ -82,7 +82,7 @@ impl Lineup {
 
     fn with(sources: Sources, mut load: impl FnMut(Source) -> Result<Loaded, LoadError>) -> Self {
         let mut policies = Policies::default();
-        let mut fill = |slot: Slot, source: Option<Source>| {
+        let mut fill = |slot: PolicySlot, source: Option<Source>| {
             let source = source?;
             load(source.clone())
                 .map_err(|why| {
@@ -91,9 +91,10 @@ impl Lineup {
                 })
                 .ok()
         };
-        policies.active = fill(Slot::Active, sources.active);
-        policies.shadow = fill(Slot::Shadow, sources.shadow).map(|it| Box::new(Shadow::new(it)));
-        policies.previous = fill(Slot::Previous, sources.previous);
+        policies.active = fill(PolicySlot::Active, sources.active);
+        policies.shadow =
+            fill(PolicySlot::Shadow, sources.shadow).map(|it| Box::new(Shadow::new(it)));
+        policies.previous = fill(PolicySlot::Previous, sources.previous);
         Self(policies)
     }
 }
@@ -106,24 +107,24 @@ pub struct Policies {
     /// What was active before the last swap.
     previous: Option<Loaded>,
     /// By slot, in place of a loaded policy.
-    unloadable: [Option<Unloadable>; Slot::ALL.len()],
+    unloadable: [Option<Unloadable>; PolicySlot::ALL.len()],
     generation: u64,
 }
 
 impl Policies {
-    pub fn get(&self, slot: Slot) -> Option<&Loaded> {
+    pub fn get(&self, slot: PolicySlot) -> Option<&Loaded> {
         match slot {
-            Slot::Active => self.active.as_ref(),
-            Slot::Shadow => self.shadow.as_ref().map(|shadow| &shadow.policy),
-            Slot::Previous => self.previous.as_ref(),
+            PolicySlot::Active => self.active.as_ref(),
+            PolicySlot::Shadow => self.shadow.as_ref().map(|shadow| &shadow.policy),
+            PolicySlot::Previous => self.previous.as_ref(),
         }
     }
 
-    pub fn require(&self, slot: Slot) -> Result<&Loaded, NoSuchPolicy> {
+    pub fn require(&self, slot: PolicySlot) -> Result<&Loaded, NoSuchPolicy> {
         self.get(slot).ok_or_else(|| self.lack(slot))
     }
 
-    fn lack(&self, slot: Slot) -> NoSuchPolicy {
+    fn lack(&self, slot: PolicySlot) -> NoSuchPolicy {
         match self.failure(slot) {
             Some(why) => NoSuchPolicy::Unloadable(slot, why.clone()),
             None => NoSuchPolicy::Empty(slot),
@@ -131,18 +132,18 @@ impl Policies {
     }
 
     /// Why the policy stored in a slot is not loaded.
-    pub fn failure(&self, slot: Slot) -> Option<&LoadError> {
+    pub fn failure(&self, slot: PolicySlot) -> Option<&LoadError> {
         self.unloadable[slot as usize].as_ref().map(|it| &it.why)
     }
 
     /// What is stored in a slot, loaded or not.
-    pub fn source(&self, slot: Slot) -> Option<&Source> {
+    pub fn source(&self, slot: PolicySlot) -> Option<&Source> {
         let unloadable = self.unloadable[slot as usize].as_ref();
         (self.get(slot).map(Loaded::source)).or(unloadable.map(|it| &it.source))
     }
 
     /// The id of what is stored in a slot, loaded or not.
-    pub fn id(&self, slot: Slot) -> Option<&str> {
+    pub fn id(&self, slot: PolicySlot) -> Option<&str> {
         let unloadable = self.unloadable[slot as usize].as_ref();
         (self.get(slot).map(Loaded::id)).or(unloadable.map(|it| &*it.id))
     }
@@ -154,7 +155,7 @@ impl Policies {
 
     /// Does not touch wasmtime, so a forked child may call it.
     pub fn sources(&self) -> Sources {
-        let [active, shadow, previous] = Slot::ALL.map(|slot| self.source(slot).cloned());
+        let [active, shadow, previous] = PolicySlot::ALL.map(|slot| self.source(slot).cloned());
         Sources {
             active,
             shadow,
@@ -164,7 +165,9 @@ impl Policies {
 
     /// The compiled modules, for a worker to reuse.
     pub fn codes(&self) -> Vec<Code> {
-        let loaded = Slot::ALL.into_iter().filter_map(|slot| self.get(slot));
+        let loaded = PolicySlot::ALL
+            .into_iter()
+            .filter_map(|slot| self.get(slot));
         loaded.map(Loaded::code).collect()
     }
 
@@ -181,7 +184,10 @@ impl Policies {
 
     /// Makes the shadow active, and the active one previous.
     pub fn promote(&mut self) -> Result<Retired, NoSuchPolicy> {
-        let shadow = self.shadow.take().ok_or_else(|| self.lack(Slot::Shadow))?;
+        let shadow = self
+            .shadow
+            .take()
+            .ok_or_else(|| self.lack(PolicySlot::Shadow))?;
         let mut retired = self.install(shadow.policy.fresh());
         retired.policies.push(shadow.policy);
         Ok(retired)
@@ -192,7 +198,7 @@ impl Policies {
         let previous = self
             .previous
             .take()
-            .ok_or_else(|| self.lack(Slot::Previous))?;
+            .ok_or_else(|| self.lack(PolicySlot::Previous))?;
         Ok(self.install(previous))
     }
 
@@ -202,7 +208,7 @@ impl Policies {
     }
 
     pub fn unload_shadow(&mut self) -> Retired {
-        self.unloadable[Slot::Shadow as usize] = None;
+        self.unloadable[PolicySlot::Shadow as usize] = None;
         Retired::of(self.shadow.take().map(|shadow| shadow.policy))
     }
 
@@ -219,12 +225,13 @@ impl Policies {
 
     fn activate(&mut self, policy: Option<Loaded>) -> Retired {
         // A resent command must not push the real previous policy out.
-        let unloadable = self.unloadable[Slot::Active as usize].take();
-        if unloadable.is_none() && policy.as_ref().map(Loaded::source) == self.source(Slot::Active)
+        let unloadable = self.unloadable[PolicySlot::Active as usize].take();
+        if unloadable.is_none()
+            && policy.as_ref().map(Loaded::source) == self.source(PolicySlot::Active)
         {
             return Retired::of(policy);
         }
-        self.unloadable[Slot::Previous as usize] = unloadable;
+        self.unloadable[PolicySlot::Previous as usize] = unloadable;
         self.generation += 1;
         self.shadow = (self.shadow.take()).map(|old| Box::new(Shadow::new(old.policy)));
         let mut demoted = std::mem::replace(&mut self.active, policy);
@@ -247,7 +254,7 @@ impl Policies {
 
     /// Asks the active policy, and lets the shadow compare its own answer.
     #[inline(always)]
-    fn decide<T: Clone>(
+    fn ask_both<T: Clone>(
         &mut self,
         hook: Hook,
         facts: &Facts<'_>,
@@ -301,17 +308,17 @@ impl Policy for Policies {
     #[inline]
     fn on_acquire(&mut self, facts: &Facts<'_>) -> Result<Offer, Objection> {
         let ask = |policy: &mut dyn Policy| policy.on_acquire(facts);
-        self.decide(Hook::Acquire, facts, ask, Decision::Grant)
+        self.ask_both(Hook::Acquire, facts, ask, Decision::Grant)
     }
 
     fn on_nest(&mut self, facts: &Facts<'_>, held: &[u8]) -> Result<(), Objection> {
         let ask = |policy: &mut dyn Policy| policy.on_nest(facts, held);
-        self.decide(Hook::Nest, facts, ask, |()| Decision::Allow)
+        self.ask_both(Hook::Nest, facts, ask, |()| Decision::Allow)
     }
 
     fn on_renew(&mut self, facts: &Facts<'_>) -> Result<Millis, Objection> {
         let ask = |policy: &mut dyn Policy| policy.on_renew(facts);
-        self.decide(Hook::Renew, facts, ask, Decision::Renew)
+        self.ask_both(Hook::Renew, facts, ask, Decision::Renew)
     }
 
     fn on_queue(&mut self, facts: &Facts<'_>) -> Result<i64, Objection> {

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
 use fencepost_core::recovery::gossip::{IMPORTING, Unsettled, decode, encode};
-use fencepost_core::recovery::{Cause, Holdback, Partitions};
+use fencepost_core::recovery::{Cause, Holdback, Slots};
 use fencepost_core::{Instant, Key, Millis, WaiterId};
 
 use crate::ffi::Ctx;
@@ -52,13 +52,13 @@ pub fn unique_id() -> u64 {
 impl Node {
     /// A lock has come from another node, by a command whose reply waited for no replica.
     pub fn note_arrival(&mut self, key: Key<'_>) {
-        let is_at_risk = self.cluster.is_primary && self.site.callers.confirmations.are_needed();
+        let is_at_risk = self.cluster.is_primary && self.outputs.callers.confirmations.are_needed();
         let Some((_, leases_end)) = self.engine.deadlines(key).filter(|_| is_at_risk) else {
             return;
         };
         // Its replicas must hear of the new offset at once.
         self.cluster.next_gossip = Instant(0);
-        self.chores.do_by(self.clock.now() + ARRIVAL_PAUSE);
+        self.background.do_by(self.clock.now() + ARRIVAL_PAUSE);
         let arrival = self
             .cluster
             .arrivals
@@ -83,7 +83,7 @@ impl Node {
         };
         self.cluster.next_gossip = clocks.now + Millis(GOSSIP_PAUSE_MS * ctx.cluster_size() as u32);
         self.cluster.is_primary = shard.primary.is_none();
-        self.engine.serve_partitions(Some(shard.served()));
+        self.engine.serve_slots(Some(shard.served()));
         if let Some(primary) = shard.primary {
             self.cluster.followed = primary.into();
             return self.cluster.arrivals.clear();
@@ -104,7 +104,7 @@ impl Node {
     fn unsettled_slots(&mut self, ctx: Ctx<'_>, now: Instant, shard: &Shard) -> Vec<Unsettled> {
         let (arrivals, replicas) = (
             &mut self.cluster.arrivals,
-            &mut self.site.callers.confirmations.replicas,
+            &mut self.outputs.callers.confirmations.replicas,
         );
         if !arrivals.is_empty() {
             let head = replicas.poll(ctx, now);
@@ -189,7 +189,7 @@ impl Node {
     fn hold_back(&mut self, cause: Cause, slots: &[Unsettled]) {
         let longest_ms = slots.iter().map(|each| each.left_ms).max();
         if let Some(longest_ms) = longest_ms.filter(|_| settings::recovery()) {
-            let scope: Partitions = slots.iter().map(|each| each.slot as u16).collect();
+            let scope: Slots = slots.iter().map(|each| each.slot as u16).collect();
             let now = self.now();
             let holdback =
                 Holdback::after_slot_move(unique_id(), cause, scope, now + Millis(longest_ms));

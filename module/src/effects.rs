@@ -4,13 +4,13 @@ use std::ffi::CStr;
 
 use fencepost_core::policy::Ending;
 use fencepost_core::{
-    Admission, Answer, Bytes, Caller, Change, Db, Instant, Key, Outside, Refusal, Spot,
+    Admission, Answer, Bytes, Caller, Change, Db, HashedKey, Instant, Key, Outside, Refusal,
 };
 
 use crate::clock::with_wall;
 use crate::ffi::{Content, Ctx, OpenKey, Str, Target};
 use crate::gate::{Gate, gate};
-use crate::node::Site;
+use crate::node::Outputs;
 use crate::storage::APPLY;
 
 /// Changes to one name are gathered, so that a hand-off keeps its key and makes one record. They
@@ -19,7 +19,7 @@ use crate::storage::APPLY;
 /// The context must have the names' database selected, and the gate must be open.
 pub struct Effects<'a, 'k> {
     ctx: Ctx<'k>,
-    site: &'a mut Site,
+    outputs: &'a mut Outputs,
     now: Instant,
     /// A command with no AOF and no replication backlog need not build records.
     is_unheard: bool,
@@ -36,7 +36,7 @@ pub struct Effects<'a, 'k> {
 /// A command's own names, in order, and the key of each.
 #[derive(Default)]
 pub struct Names<'a, 'k> {
-    pub spots: &'a [Spot<'a>],
+    pub hashed_keys: &'a [HashedKey<'a>],
     pub keys: &'a mut [Opened<'k>],
 }
 
@@ -59,8 +59,8 @@ impl<'k> Opened<'k> {
 }
 
 impl<'a, 'k> Effects<'a, 'k> {
-    pub fn in_background(ctx: Ctx<'k>, site: &'a mut Site, now: Instant) -> Self {
-        let mut effects = Self::in_command(ctx, site, now, Names::default());
+    pub fn in_background(ctx: Ctx<'k>, outputs: &'a mut Outputs, now: Instant) -> Self {
+        let mut effects = Self::in_command(ctx, outputs, now, Names::default());
         effects.is_unheard = false;
         effects
     }
@@ -68,14 +68,14 @@ impl<'a, 'k> Effects<'a, 'k> {
     #[inline(always)]
     pub fn in_command(
         ctx: Ctx<'k>,
-        site: &'a mut Site,
+        outputs: &'a mut Outputs,
         now: Instant,
         names: Names<'a, 'k>,
     ) -> Self {
-        let is_unheard = !site.callers.confirmations.replicas.may_be_heard;
+        let is_unheard = !outputs.callers.confirmations.replicas.may_be_heard;
         Self {
             ctx,
-            site,
+            outputs,
             now,
             is_unheard,
             has_written: false,
@@ -87,21 +87,22 @@ impl<'a, 'k> Effects<'a, 'k> {
     }
 
     #[inline(always)]
-    fn current(&mut self) -> (Option<&mut Opened<'k>>, &mut Site) {
+    fn current(&mut self) -> (Option<&mut Opened<'k>>, &mut Outputs) {
         let own = self.names.keys.get_mut(self.current);
-        (own.or(self.other.as_mut()), self.site)
+        (own.or(self.other.as_mut()), self.outputs)
     }
 
     /// The engine mostly hands back the very slice that it was given, which this alone can tell.
     #[inline(always)]
     fn is_own(&self, index: usize, name: &[u8]) -> bool {
-        (self.names.spots.get(index)).is_some_and(|spot| std::ptr::eq(spot.key.name, name))
+        (self.names.hashed_keys.get(index))
+            .is_some_and(|hashed| std::ptr::eq(hashed.key.name, name))
     }
 
     #[inline(always)]
     fn write(&mut self) {
         let (ctx, is_unheard, unwritten) = (self.ctx, self.is_unheard, self.unwritten.take());
-        let (Some((db, is_held)), (Some(opened), site)) = (unwritten, self.current()) else {
+        let (Some((db, is_held)), (Some(opened), outputs)) = (unwritten, self.current()) else {
             return;
         };
         match (std::mem::replace(&mut opened.exists, is_held), is_held) {
@@ -111,29 +112,29 @@ impl<'a, 'k> Effects<'a, 'k> {
         }
         opened.key.signal_modified();
         let name = opened.key.name();
-        if !site.keys.evicted.is_empty() {
+        if !outputs.keys.evicted.is_empty() {
             let name = name.bytes();
-            site.keys.is_in_step(Key { db, name });
+            outputs.keys.is_in_step(Key { db, name });
         }
         if !is_unheard {
-            ctx.replicate(Target::Both, APPLY, name, site.record.bytes());
-            site.record.clear();
+            ctx.replicate(Target::Both, APPLY, name, outputs.record.bytes());
+            outputs.record.clear();
         }
         self.has_written = true;
     }
 
     /// The key of a name that is open.
     fn opened(&self, name: &[u8]) -> Option<&Opened<'k>> {
-        let own = (self.names.spots).binary_search_by(|spot| spot.key.name.cmp(name));
+        let own = (self.names.hashed_keys).binary_search_by(|hashed| hashed.key.name.cmp(name));
         own.map_or(self.other.as_ref(), |index| self.names.keys.get(index))
     }
 
     #[inline(never)]
     fn turn_to(&mut self, name: &[u8]) {
-        let spots = self.names.spots;
+        let hashed_keys = self.names.hashed_keys;
         let own = match self.is_own(self.current + 1, name) {
             true => Ok(self.current + 1),
-            false => spots.binary_search_by(|spot| spot.key.name.cmp(name)),
+            false => hashed_keys.binary_search_by(|hashed| hashed.key.name.cmp(name)),
         };
         let is_current = match own {
             Ok(index) => index == self.current,
@@ -144,7 +145,7 @@ impl<'a, 'k> Effects<'a, 'k> {
         }
         self.write();
         self.other = None;
-        self.current = own.unwrap_or(spots.len());
+        self.current = own.unwrap_or(hashed_keys.len());
         if own.is_err() {
             let other = (self.other).insert(Opened::new(self.ctx, self.ctx.string(name).as_str()));
             other.exists = !matches!(other.key.content(), Content::Nothing);
@@ -157,7 +158,7 @@ impl Drop for Effects<'_, '_> {
     fn drop(&mut self) {
         // The change is half made, and a second panic would abort the server.
         if std::thread::panicking() {
-            return self.site.record.clear();
+            return self.outputs.record.clear();
         }
         self.write();
         if self.is_unheard && self.has_written {
@@ -170,14 +171,14 @@ impl Drop for Effects<'_, '_> {
 impl Outside for Effects<'_, '_> {
     fn admit(&mut self, _: Db, names: &[Bytes]) -> Admission {
         if let [name] = names {
-            // A grant would overwrite the key. Outside a command, the chores have looked already.
+            // A grant would overwrite the key. Outside a command, the background tasks have looked already.
             return match self.opened(name).is_some_and(|it| it.is_other_type) {
                 true => Admission::Never(Refusal::WrongType),
                 false => Admission::Now,
             };
         }
-        if !self.site.keys.suspects.is_empty() {
-            // One of the names may have been deleted or restored, which the chores are about to see.
+        if !self.outputs.keys.suspects.is_empty() {
+            // One of the names may have been deleted or restored, which the background tasks are about to see.
             return Admission::Later;
         }
         // The name being handed on still has its key, so the gate sees a half-moved set as one.
@@ -194,7 +195,7 @@ impl Outside for Effects<'_, '_> {
                 .or_else(|| Some(&self.opened(name.as_str().bytes())?.key));
             match key.map_or(Content::Nothing, OpenKey::content) {
                 Content::Nothing | Content::Marker => {}
-                Content::Parcel(_) => return Admission::Later,
+                Content::LoadedLock(_) => return Admission::Later,
                 Content::OtherType => return Admission::Never(Refusal::WrongType),
             }
         }
@@ -207,7 +208,7 @@ impl Outside for Effects<'_, '_> {
             self.turn_to(key.name);
         }
         if !self.is_unheard {
-            self.site.record.change(with_wall(self.now), change);
+            self.outputs.record.change(with_wall(self.now), change);
         }
         let (is_held, event) = match change {
             Change::Granted(_) => (true, Some(c"lock.acquire")),
@@ -232,7 +233,7 @@ impl Outside for Effects<'_, '_> {
     }
 
     fn answer(&mut self, caller: Caller, answer: Answer<'_>) {
-        self.site.callers.answer(caller, answer);
+        self.outputs.callers.answer(caller, answer);
     }
 }
 

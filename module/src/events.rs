@@ -9,17 +9,17 @@ use crate::settings;
 impl Node {
     #[inline]
     pub fn handle(&mut self, ctx: Ctx<'_>, event: Event<'_>) {
-        let replicas = &mut self.site.callers.confirmations.replicas;
+        let replicas = &mut self.outputs.callers.confirmations.replicas;
         match event {
             Event::BeforeSleep => return self.before_sleep(ctx),
-            Event::AfterSleep => self.chores.is_asleep = false,
+            Event::AfterSleep => self.background.is_asleep = false,
             Event::Cron => self.cron(ctx),
             Event::Timer => {
-                self.chores.timer_fired();
-                self.do_chores(ctx);
+                self.background.timer_fired();
+                self.run_background(ctx);
             }
             Event::HungUp(caller) => {
-                if let Some(waiter) = self.site.callers.hung_up(caller) {
+                if let Some(waiter) = self.outputs.callers.hung_up(caller) {
                     self.engine.hang_up(self.now(), waiter, caller);
                 }
             }
@@ -37,12 +37,12 @@ impl Node {
             Event::Forked => {
                 replicas.may_be_heard = true;
                 self.loading.has_forked = true;
-                self.chores.do_soon();
+                self.background.do_soon();
             }
             Event::Flushed(db) => self.flushed(db),
             Event::Swapped(first, second) => {
                 self.engine.swap(first, second);
-                self.site.keys.swap(first, second);
+                self.outputs.keys.swap(first, second);
             }
             Event::LoadStarted { from_primary } => self.loading.is_from_primary = from_primary,
             Event::LoadEnded => self.load_ended(ctx),
@@ -70,23 +70,23 @@ impl Node {
         }
         self.ensure_started(ctx);
         self.sync_patience_ends = None;
-        if !self.site.keys.delivered.is_empty() {
+        if !self.outputs.keys.delivered.is_empty() {
             self.adopt_delivered(ctx);
         }
-        self.site
+        self.outputs
             .callers
             .confirmations
             .before_sleep(ctx, || self.clock.now());
         self.arm(ctx);
         if self
-            .site
+            .outputs
             .callers
             .linger
             .expects_hand_off(|| self.clock.now())
         {
             ctx.wake_loop();
         }
-        self.chores.is_asleep = true;
+        self.background.is_asleep = true;
     }
 
     fn cron(&mut self, ctx: Ctx<'_>) {
@@ -96,24 +96,24 @@ impl Node {
         self.account_for_panics();
         self.engine.settings = settings::for_engine();
         self.engine.tick(self.clock.both());
-        self.site.callers.shrink();
-        self.site.callers.confirmations.replicas.wants_poll = true;
-        self.chores.stop_timer(ctx);
-        self.chores.do_all_soon();
+        self.outputs.callers.shrink();
+        self.outputs.callers.confirmations.replicas.wants_poll = true;
+        self.background.stop_timer(ctx);
+        self.background.do_all_soon();
     }
 
     fn promoted(&mut self, ctx: Ctx<'_>) {
         self.is_primary = true;
         self.engine.take_over(self.now());
-        self.site.callers.confirmations.replicas = Default::default();
+        self.outputs.callers.confirmations.replicas = Default::default();
         self.take_over_slots(ctx);
         self.announce_soon();
     }
 
-    /// The chores then turn each waiter away.
+    /// The background tasks then turn each waiter away.
     fn demoted(&mut self) {
         self.is_primary = false;
-        self.site.callers.confirmations.abandon();
+        self.outputs.callers.confirmations.abandon();
         self.engine.wake_all();
     }
 
@@ -125,7 +125,7 @@ impl Node {
             // If no thread can start, the closure is dropped here, which frees them too.
             _ = std::thread::Builder::new().spawn(move || drop(locks));
         }
-        self.site
+        self.outputs
             .keys
             .evicted
             .retain(|key, _| db.is_some_and(|db| db != key.db));

@@ -5,7 +5,7 @@
 //!
 //! | Key        | Lock         | Then                                                |
 //! |------------|--------------|-----------------------------------------------------|
-//! | parcel     | any          | It was loaded or restored: the engine takes it in   |
+//! | loaded     | any          | It was loaded or restored: the engine takes it in   |
 //! | none       | evicted      | The lock stands, and its key is put back            |
 //! | none/other | held         | It was deleted, overwritten or moved: the lock ends |
 //! | marker     | none         | It was renamed: the key holds nothing and is swept  |
@@ -13,9 +13,9 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use fencepost_core::record::{self, Step};
-use fencepost_core::{Db, Instant, Key, KeyBuf, Refusal, Spot};
+use fencepost_core::{Db, HashedKey, Instant, Key, KeyBuf, Refusal};
 
-use crate::ffi::{self, Content, Ctx, OpenKey, Parcel, Scan, Str, Target};
+use crate::ffi::{self, Content, Ctx, LoadedLock, OpenKey, Scan, Str, Target};
 use crate::gate::may_replicate;
 use crate::node::Node;
 use crate::storage::APPLY;
@@ -31,13 +31,13 @@ pub enum Evicted {
 pub struct Keys {
     /// Names whose keys another command has changed.
     pub suspects: VecDeque<KeyBuf>,
-    /// Names for which a parcel has been read.
+    /// Names for which a loaded lock has been read.
     pub delivered: Vec<KeyBuf>,
     /// Locks that outlive their keys, here or on a replica. A tree never stops to rehash.
     pub evicted: BTreeMap<KeyBuf, Evicted>,
     pub evictions: u64,
     /// In case the removal that is under way turns out to be an eviction.
-    unlinked_parcel: Option<(KeyBuf, Parcel)>,
+    unlinked_lock: Option<(KeyBuf, LoadedLock)>,
     stray_scan: Option<(Db, Scan)>,
 }
 
@@ -89,23 +89,24 @@ impl Node {
     pub fn reconcile(
         &mut self,
         now: Instant,
-        spot: &Spot<'_>,
+        hashed: &HashedKey<'_>,
         open: &mut OpenKey<'_>,
         missing: Missing,
     ) -> Result<bool, Refusal> {
         let is_overwritten = match open.content() {
             Content::Marker => return Ok(true),
-            Content::Parcel(parcel) => {
-                self.adopt(spot.key, parcel);
-                open.discard_parcel();
+            Content::LoadedLock(loaded) => {
+                self.adopt(hashed.key, loaded);
+                open.discard_loaded();
                 return Ok(true);
             }
             Content::Nothing => false,
             Content::OtherType => true,
         };
-        if self.engine.has_lock_at(spot) && (is_overwritten || !self.site.keys.is_keyless(spot.key))
+        if self.engine.has_lock_at(hashed)
+            && (is_overwritten || !self.outputs.keys.is_keyless(hashed.key))
         {
-            self.key_lost(now, spot.key, missing);
+            self.key_lost(now, hashed.key, missing);
         }
         if is_overwritten {
             Err(Refusal::WrongType)
@@ -123,12 +124,12 @@ impl Node {
         missing: Missing,
     ) -> Result<bool, Refusal> {
         let open = &mut ctx.open(ctx.string(key.name).as_str());
-        self.reconcile(now, &self.engine.spot(key), open, missing)
+        self.reconcile(now, &self.engine.hash_key(key), open, missing)
     }
 
     #[cold]
     fn key_lost(&mut self, now: Instant, key: Key<'_>, missing: Missing) {
-        self.site.keys.is_in_step(key);
+        self.outputs.keys.is_in_step(key);
         match missing {
             Missing::Deleted => self.engine.deleted(now, key),
             Missing::Forgotten => self.engine.forget(now, key),
@@ -139,12 +140,12 @@ impl Node {
     /// out, so that the recovery file has the lock before the sender lets go of it.
     pub fn adopt_delivered(&mut self, ctx: Ctx<'_>) {
         let now = self.now();
-        for delivered in std::mem::take(&mut self.site.keys.delivered) {
+        for delivered in std::mem::take(&mut self.outputs.keys.delivered) {
             let key = delivered.as_key();
             ctx.select(key.db);
             let open = &mut ctx.open(ctx.string(key.name).as_str());
-            if let Content::Parcel(_) = open.content() {
-                _ = self.reconcile(now, &self.engine.spot(key), open, Missing::Forgotten);
+            if let Content::LoadedLock(_) = open.content() {
+                _ = self.reconcile(now, &self.engine.hash_key(key), open, Missing::Forgotten);
             }
             if self.is_uninstalling {
                 self.engine.forget(now, key);
@@ -153,21 +154,21 @@ impl Node {
         }
     }
 
-    fn adopt(&mut self, key: Key<'_>, parcel: &Parcel) {
-        if let Ok(steps) = record::read(&parcel.record, parcel.read_at) {
-            self.engine.apply(parcel.read_at.now, key, &steps);
-            self.site.keys.is_in_step(key);
+    fn adopt(&mut self, key: Key<'_>, loaded: &LoadedLock) {
+        if let Ok(steps) = record::read(&loaded.record, loaded.read_at) {
+            self.engine.apply(loaded.read_at.now, key, &steps);
+            self.outputs.keys.is_in_step(key);
             self.note_arrival(key);
         }
     }
 
-    pub fn unlinked(&mut self, key: Key<'_>, parcel: Option<&Parcel>) {
-        if self.site.keys.eviction_of(key) == Some(Evicted::MarkedAgain) {
-            self.site.keys.is_in_step(key);
+    pub fn unlinked(&mut self, key: Key<'_>, loaded: Option<&LoadedLock>) {
+        if self.outputs.keys.eviction_of(key) == Some(Evicted::MarkedAgain) {
+            self.outputs.keys.is_in_step(key);
         }
-        self.site.keys.unlinked_parcel = parcel.map(|parcel| (key.into(), parcel.clone()));
-        self.site.keys.suspects.push_back(key.into());
-        self.chores.do_soon();
+        self.outputs.keys.unlinked_lock = loaded.map(|loaded| (key.into(), loaded.clone()));
+        self.outputs.keys.suspects.push_back(key.into());
+        self.background.do_soon();
     }
 
     /// Runs for every evicted key, just after `unlinked` if it is ours.
@@ -176,7 +177,7 @@ impl Node {
             db: ctx.db(),
             name: name.bytes(),
         };
-        let keys = &mut self.site.keys;
+        let keys = &mut self.outputs.keys;
         if keys
             .suspects
             .pop_back_if(|last| last.as_key() == key)
@@ -184,17 +185,17 @@ impl Node {
         {
             return;
         }
-        if let Some((_, parcel)) = keys
-            .unlinked_parcel
+        if let Some((_, loaded)) = keys
+            .unlinked_lock
             .take()
             .filter(|(of, _)| of.as_key() == key)
         {
-            self.adopt(key, &parcel);
+            self.adopt(key, &loaded);
         }
         if !self.engine.has_lock(key) {
             return;
         }
-        self.site.keys.evictions += 1;
+        self.outputs.keys.evictions += 1;
         if may_replicate(ctx) {
             // Redis follows this with a DEL, which replicas must not take for an operator's.
             self.replicate_copy(ctx, Target::Both, key, true);
@@ -206,11 +207,11 @@ impl Node {
         } else {
             Evicted::Keyless
         };
-        self.site.keys.evicted.insert(key.into(), how);
+        self.outputs.keys.evicted.insert(key.into(), how);
     }
 
     pub fn replicate_copy(&mut self, ctx: Ctx<'_>, target: Target, key: Key<'_>, is_evicted: bool) {
-        let (record, clocks) = (&mut self.site.record, self.clock.both());
+        let (record, clocks) = (&mut self.outputs.record, self.clock.both());
         record.copy(clocks, self.engine.holds(key));
         if is_evicted {
             record.step(clocks, Step::Evicted);
@@ -226,7 +227,7 @@ impl Node {
             (Content::Marker, false) => open.delete(),
             _ => {}
         }
-        self.site.keys.is_in_step(key);
+        self.outputs.keys.is_in_step(key);
     }
 
     /// Writes out the lock as it stands, key and all. The server must allow replication.
@@ -247,7 +248,7 @@ impl Node {
     /// Looks a little further for keys that the engine does not know, while there seem to be some.
     /// Says whether to go on.
     pub fn scan_for_strays(&mut self, ctx: Ctx<'_>) -> bool {
-        let keys = &mut self.site.keys;
+        let keys = &mut self.outputs.keys;
         if ffi::live_values() + keys.evicted.len() <= self.engine.lock_count() {
             keys.stray_scan = None;
             return false;
@@ -269,8 +270,8 @@ impl Node {
         for name in &names {
             let key = Key { db, name };
             if !self.engine.has_lock(key) {
-                self.site.keys.suspects.push_back(key.into());
-                self.chores.do_soon();
+                self.outputs.keys.suspects.push_back(key.into());
+                self.background.do_soon();
             }
         }
         true

@@ -1,7 +1,7 @@
 //! Fencepost as a Redis module. `docs/architecture.md` is the map.
 
+mod background;
 mod callers;
-mod chores;
 mod clock;
 mod cluster;
 mod commands;
@@ -44,7 +44,7 @@ static CALLBACKS: Callbacks = Callbacks {
         node::with(locked, |node| node.engine.memory_bytes(key)).unwrap_or(0)
     },
     // The module's own deletions find the node busy, and so are passed over.
-    unlinked: |locked, key, parcel| _ = node::with(locked, |node| node.unlinked(key, parcel)),
+    unlinked: |locked, key, loaded| _ = node::with(locked, |node| node.unlinked(key, loaded)),
 };
 
 fn load(setup: Setup<'_>, args: &[Str<'_>]) -> Result<()> {

@@ -6,8 +6,8 @@ use fencepost_core::recovery::Evidence;
 use fencepost_core::{Engine, Instant, Token};
 use fencepost_host::Policies;
 
+use crate::background::Background;
 use crate::callers::Callers;
-use crate::chores::Chores;
 use crate::clock::Clock;
 use crate::cluster::Cluster;
 use crate::ffi::{Ctx, Locked, Serial};
@@ -21,9 +21,9 @@ use crate::storage::Loading;
 
 pub struct Node {
     pub engine: Engine<Policies>,
-    pub site: Site,
+    pub outputs: Outputs,
     pub clock: Clock,
-    pub chores: Chores,
+    pub background: Background,
     pub loader: Loader,
     pub loading: Loading,
     pub cluster: Cluster,
@@ -46,7 +46,7 @@ pub struct Node {
 
 /// What the engine's effects act on.
 #[derive(Default)]
-pub struct Site {
+pub struct Outputs {
     pub keys: Keys,
     pub callers: Callers,
     pub record: Writer,
@@ -60,9 +60,9 @@ impl Node {
         let (recovery_file, ledger, evidence) = RecoveryFile::open(ctx, clock.both())?;
         Ok(Self {
             engine: Engine::new(Policies::default(), ledger, slots::slot_of),
-            site: Site::default(),
+            outputs: Outputs::default(),
             clock,
-            chores: Chores::default(),
+            background: Background::default(),
             loader: Loader::default(),
             loading: Loading::default(),
             cluster: Cluster::default(),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use fencepost_core::{Instant, Next, Refusal, Revocation};
 
-use crate::chores::{RETRY, Round};
+use crate::background::{RETRY, Round};
 use crate::commands::{Error, Outcome};
 use crate::effects::Effects;
 use crate::ffi::{self, Blocked, Ctx, Reply};
@@ -27,11 +27,11 @@ impl Node {
         let client = ctx.block();
         let reply = client.as_ref().map_or(Reply::OK, |_| Reply::Later);
         self.revocations.push_back((revocation, client));
-        self.chores.do_soon();
+        self.background.do_soon();
         Ok(reply)
     }
 
-    /// A chore.
+    /// A background task.
     pub fn advance_revocation(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
         let Some((mut revocation, client)) = self.revocations.pop_front() else {
             return false;
@@ -45,12 +45,12 @@ impl Node {
             Some(Next::Name(name)) => match round.gate(name.as_key()) {
                 Gate::Open => {
                     _ = self.reconcile_name(round.ctx, now, name.as_key(), Missing::Deleted);
-                    let effects = &mut Effects::in_background(round.ctx, &mut self.site, now);
+                    let effects = &mut Effects::in_background(round.ctx, &mut self.outputs, now);
                     self.engine.revoke_next(now, &mut revocation, effects);
                 }
                 Gate::Elsewhere => revocation.skip(),
                 Gate::Shut => {
-                    self.chores.do_by(now + RETRY);
+                    self.background.do_by(now + RETRY);
                     may_go_on = false;
                 }
             },

@@ -1,6 +1,6 @@
 //! Cluster slots: which one a name is in, and which are this node's.
 
-use fencepost_core::recovery::Partitions;
+use fencepost_core::recovery::Slots;
 
 use crate::ffi::Ctx;
 
@@ -22,7 +22,7 @@ pub fn slot_of(name: &[u8]) -> u16 {
 pub struct Shard {
     /// A replica's primary, known even before Redis has connected the two.
     pub primary: Option<String>,
-    pub owned: Partitions,
+    pub owned: Slots,
     pub importing: Vec<u16>,
     pub migrating: Vec<u16>,
 }
@@ -65,7 +65,7 @@ impl Shard {
     }
 
     /// Every slot in which this shard can grant.
-    pub fn served(&self) -> Partitions {
+    pub fn served(&self) -> Slots {
         let mut served = self.owned.clone();
         self.importing.iter().for_each(|&slot| served.insert(slot));
         served

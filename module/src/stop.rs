@@ -31,7 +31,7 @@ impl Node {
     #[cold]
     pub fn let_clients_go(&mut self, ctx: Ctx<'_>) {
         self.revocations.clear();
-        if self.site.callers.drop_some() {
+        if self.outputs.callers.drop_some() {
             ctx.wake_loop();
         }
     }

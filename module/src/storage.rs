@@ -8,9 +8,9 @@ use fencepost_core::recovery::Holdback;
 use fencepost_core::{Clocks, Db, Hold, Key, KeyBuf, Millis, Token, bounds};
 use fencepost_host::Sources;
 
-use crate::chores::RETRY;
+use crate::background::RETRY;
 use crate::clock::Clock;
-use crate::ffi::{self, Ctx, Input, Locked, Parcel, Str, Target};
+use crate::ffi::{self, Ctx, Input, LoadedLock, Locked, Str, Target};
 use crate::keys::{Evicted, Missing};
 use crate::node::{self, Node};
 
@@ -35,7 +35,7 @@ pub struct Loading {
 struct Saved {
     node: (Token, Vec<Holdback>),
     policies: Sources,
-    evicted: Vec<(KeyBuf, Parcel)>,
+    evicted: Vec<(KeyBuf, LoadedLock)>,
 }
 
 fn with_node<T>(io: &Input<'_>, work: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
@@ -55,9 +55,9 @@ fn lock_record<'a>(clocks: Clocks, holds: impl Iterator<Item = Hold<'a>>) -> Vec
 }
 
 /// The record for a key's value.
-pub fn copy_lock(locked: Locked<'_>, key: Option<Key<'_>>, parcel: Option<&Parcel>) -> Vec<u8> {
-    match parcel {
-        Some(parcel) => parcel.record.clone(),
+pub fn copy_lock(locked: Locked<'_>, key: Option<Key<'_>>, loaded: Option<&LoadedLock>) -> Vec<u8> {
+    match loaded {
+        Some(loaded) => loaded.record.clone(),
         None => (key.and_then(|key| for_saving(locked, |node| node.copy(key))))
             .unwrap_or_else(|| lock_record(Clock::new().both(), std::iter::empty())),
     }
@@ -75,7 +75,7 @@ pub fn copy_state(locked: Locked<'_>) -> Vec<Vec<u8>> {
             let name = [&key.db.0.to_le_bytes(), &*key.name].concat();
             [name, node.copy(key.as_key())]
         };
-        node.site.keys.evicted.keys().flat_map(stored).collect()
+        node.outputs.keys.evicted.keys().flat_map(stored).collect()
     });
     let mut parts = vec![node, policies.encode()];
     parts.append(&mut keyless.unwrap_or_default());
@@ -83,18 +83,18 @@ pub fn copy_state(locked: Locked<'_>) -> Vec<Vec<u8>> {
     parts
 }
 
-pub fn load_lock(io: &Input<'_>) -> Result<Parcel> {
+pub fn load_lock(io: &Input<'_>) -> Result<LoadedLock> {
     with_node(io, |node| {
         let key = io.key().context("it has no key")?;
-        let parcel = node.read_parcel(io)?;
-        let steps = record::read_copy(&parcel.record, parcel.read_at)?;
+        let loaded = node.read_lock(io)?;
+        let steps = record::read_copy(&loaded.record, loaded.read_at)?;
         // A renamed key holds nothing, so it may have any name.
         ensure!(
             key.name.len() <= bounds::NAME_BYTES || steps.len() == 1,
             "its name is too long"
         );
         if node.has_started && !node.loading.is_from_primary {
-            let now = parcel.read_at.now;
+            let now = loaded.read_at.now;
             let highest = Token((now + RESTORED_TOKEN_LEAD).0).max(node.engine.token_reading(now));
             let is_too_high = |step: &Step<Hold<'_>>| matches!(step, Step::Put(hold) if highest < hold.lease.token);
             ensure!(
@@ -102,8 +102,8 @@ pub fn load_lock(io: &Input<'_>) -> Result<Parcel> {
                 "its token is far in the future"
             );
         }
-        node.site.keys.delivered.push(key.into());
-        Ok(parcel)
+        node.outputs.keys.delivered.push(key.into());
+        Ok(loaded)
     })
 }
 
@@ -123,7 +123,7 @@ pub fn load_state(io: &Input<'_>) -> Result<()> {
                 key.db.0 < bounds::DATABASES && name.len() <= bounds::NAME_BYTES,
                 "it has an impossible key"
             );
-            saved.evicted.push((key.into(), node.read_parcel(io)?));
+            saved.evicted.push((key.into(), node.read_lock(io)?));
         }
         match &mut node.loading.set_aside {
             Some(slot) => *slot = Some(saved),
@@ -138,8 +138,8 @@ impl Node {
         lock_record(self.clock.both(), self.engine.holds(key))
     }
 
-    fn read_parcel(&self, io: &Input<'_>) -> Result<Parcel> {
-        Ok(Parcel {
+    fn read_lock(&self, io: &Input<'_>) -> Result<LoadedLock> {
+        Ok(LoadedLock {
             record: io.read()?,
             read_at: self.clock.both(),
         })
@@ -161,13 +161,13 @@ impl Node {
         }
         self.learn(saved.node);
         self.receive_policies(saved.policies);
-        for (key, Parcel { record, read_at }) in saved.evicted {
+        for (key, LoadedLock { record, read_at }) in saved.evicted {
             self.engine.apply(
                 read_at.now,
                 key.as_key(),
                 &record::read_copy(&record, read_at)?,
             );
-            self.site.keys.evicted.insert(key, Evicted::Keyless);
+            self.outputs.keys.evicted.insert(key, Evicted::Keyless);
         }
         Ok(())
     }
@@ -188,7 +188,7 @@ impl Node {
         self.loading.is_from_primary = false;
         self.adopt_delivered(ctx);
         let now = self.now();
-        for deleted in std::mem::take(&mut self.site.keys.suspects) {
+        for deleted in std::mem::take(&mut self.outputs.keys.suspects) {
             ctx.select(deleted.db);
             _ = self.reconcile_name(ctx, now, deleted.as_key(), Missing::Forgotten);
         }
@@ -228,7 +228,7 @@ impl Node {
         let mut open = ctx.open(name);
         _ = self.reconcile(
             clocks.now,
-            &self.engine.spot(key),
+            &self.engine.hash_key(key),
             &mut open,
             Missing::Forgotten,
         );
@@ -244,7 +244,10 @@ impl Node {
         }
         open.signal_modified();
         if steps.last() == Some(&Step::Evicted) && self.engine.has_lock(key) {
-            self.site.keys.evicted.insert(key.into(), Evicted::Keyless);
+            self.outputs
+                .keys
+                .evicted
+                .insert(key.into(), Evicted::Keyless);
         }
         if ctx.flags().is_primary() {
             self.note_arrival(key);
@@ -271,7 +274,7 @@ impl Node {
 
     pub fn announce_soon(&mut self) {
         self.loading.announce_node = true;
-        self.chores.do_soon();
+        self.background.do_soon();
     }
 
     /// Sends on whatever keyless state replicas or a new AOF lack.
@@ -280,7 +283,7 @@ impl Node {
             return;
         }
         if ctx.is_paused() {
-            return self.chores.do_by(self.now() + RETRY);
+            return self.background.do_by(self.now() + RETRY);
         }
         if std::mem::take(&mut self.loading.announce_node) && ctx.flags().is_primary() {
             let record = self.node_record();
@@ -294,7 +297,7 @@ impl Node {
             let record = self.node_record();
             self.replicate_state(ctx, Target::Aof, "NODE", &record);
             self.replicate_state(ctx, Target::Aof, "POLICY", &self.policy_sources().encode());
-            for key in self.site.keys.evicted.clone().into_keys() {
+            for key in self.outputs.keys.evicted.clone().into_keys() {
                 ctx.select(key.db);
                 self.replicate_copy(ctx, Target::Aof, key.as_key(), true);
             }

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::{Engine, HoldBuf};
 use crate::bounds::{NESTING_STEPS, SET_NAMES};
 use crate::policy::{Ending, Facts, Objection, Policy, Terms};
-use crate::table::Spot;
+use crate::table::HashedKey;
 use crate::waiting::{Decision, Place, State, Waiter};
 use crate::{
     Answer, Change, Grant, Hold, Instant, Lease, Limit, Millis, Outside, Owner, Refusal, WaiterId,
@@ -43,24 +43,24 @@ impl<P: Policy> Engine<P> {
     pub fn acquire(
         &mut self,
         now: Instant,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         request: &Request<'_>,
         out: &mut impl Outside,
     ) -> Result<Acquired, Refusal> {
         self.settings.check_ttl(request.ttl)?;
-        self.begin_step(spots.len());
+        self.begin_step(hashed_keys.len());
         let mut is_any_in_use = false;
-        for spot in spots {
-            is_any_in_use |= self.table.get(spot).is_some() || self.is_awaited(spot);
+        for hashed in hashed_keys {
+            is_any_in_use |= self.table.get(hashed).is_some() || self.is_awaited(hashed);
         }
-        if is_any_in_use && let Some(acquired) = self.resend(now, spots, request, out)? {
+        if is_any_in_use && let Some(acquired) = self.resend(now, hashed_keys, request, out)? {
             return Ok(acquired);
         }
 
         let is_open = (!is_any_in_use && self.recovery.holdbacks().is_empty())
-            || self.is_turn_of(now, spots, request.limit, None);
+            || self.is_turn_of(now, hashed_keys, request.limit, None);
         let will_wait = !is_open && request.patience != Patience::Try;
-        let (decision, rank) = self.decide(now, request, spots, will_wait)?;
+        let (decision, rank) = self.ask_policy(now, request, hashed_keys, will_wait)?;
         if !is_open {
             let (state, patience) = match request.patience {
                 Patience::Try => return Ok(Acquired::NotGranted),
@@ -68,10 +68,13 @@ impl<P: Policy> Engine<P> {
                 Patience::Queue(patience) => (State::Polling, patience),
             };
             let place = self.waiting.next_place(self.policy.generation(), rank);
-            if !self.is_turn_of(now, spots, request.limit, Some(place)) {
+            if !self.is_turn_of(now, hashed_keys, request.limit, Some(place)) {
                 let waiter = Waiter {
-                    db: spots[0].key.db,
-                    names: spots.iter().map(|spot| spot.key.name.into()).collect(),
+                    db: hashed_keys[0].key.db,
+                    names: hashed_keys
+                        .iter()
+                        .map(|hashed| hashed.key.name.into())
+                        .collect(),
                     owner: request.owner.0.into(),
                     decision,
                     place,
@@ -82,10 +85,10 @@ impl<P: Policy> Engine<P> {
                     callers: SmallVec::new(),
                     blocked_at: 0,
                 };
-                return self.enqueue(now, waiter, spots);
+                return self.enqueue(now, waiter, hashed_keys);
             }
         }
-        let grant = self.grant(now, spots, request.owner, &decision, out);
+        let grant = self.grant(now, hashed_keys, request.owner, &decision, out);
         Ok(Acquired::Granted(grant))
     }
 
@@ -93,21 +96,21 @@ impl<P: Policy> Engine<P> {
     fn resend(
         &mut self,
         now: Instant,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         request: &Request<'_>,
         out: &mut impl Outside,
     ) -> Result<Option<Acquired>, Refusal> {
-        self.settle_all(now, spots, out);
-        if let Some(grant) = self.resend_by_holder(now, request, spots)? {
+        self.expire_and_serve_all(now, hashed_keys, out);
+        if let Some(grant) = self.resend_by_holder(now, request, hashed_keys)? {
             return Ok(Some(Acquired::Granted(grant)));
         }
-        let waiter = self.resend_by_waiter(now, request, spots, out)?;
-        (waiter.map(|id| self.ask_again(now, id, request.patience, spots, out))).transpose()
+        let waiter = self.resend_by_waiter(now, request, hashed_keys, out)?;
+        (waiter.map(|id| self.ask_again(now, id, request.patience, hashed_keys, out))).transpose()
     }
 
     #[inline]
-    pub(super) fn is_awaited(&self, spot: &Spot<'_>) -> bool {
-        self.waiting.queue(spot.key).is_some()
+    pub(super) fn is_awaited(&self, hashed: &HashedKey<'_>) -> bool {
+        self.waiting.queue(hashed.key).is_some()
     }
 
     /// Whether each name has room, and nobody in line ahead of `place`. `None` is the very back.
@@ -115,14 +118,17 @@ impl<P: Policy> Engine<P> {
     pub(super) fn is_turn_of(
         &self,
         now: Instant,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         limit: Limit,
         place: Option<Place>,
     ) -> bool {
-        spots.iter().all(|spot| {
-            let head = self.waiting.queue(spot.key).and_then(|queue| queue.head());
+        hashed_keys.iter().all(|hashed| {
+            let head = self
+                .waiting
+                .queue(hashed.key)
+                .and_then(|queue| queue.head());
             head.is_none_or(|head| place.is_some_and(|place| place <= head))
-                && self.has_room(now, spot, limit)
+                && self.has_room(now, hashed, limit)
         })
     }
 
@@ -131,16 +137,16 @@ impl<P: Policy> Engine<P> {
     pub(super) fn grant(
         &mut self,
         now: Instant,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         owner: Owner<'_>,
         decision: &Decision,
         out: &mut impl Outside,
     ) -> Grant {
         let (token, ttl) = (self.tokens.next(now), decision.ttl);
         let mut reopens = now;
-        for (spot, &terms) in spots.iter().zip(&decision.terms) {
-            if self.table.get(spot).is_some() {
-                self.withdraw_lapsed(now, spot, owner, out);
+        for (hashed, &terms) in hashed_keys.iter().zip(&decision.terms) {
+            if self.table.get(hashed).is_some() {
+                self.withdraw_lapsed(now, hashed, owner, out);
             }
             let lease = Lease {
                 token,
@@ -152,12 +158,14 @@ impl<P: Policy> Engine<P> {
                 terms,
             };
             reopens = reopens.max(lease.reopens());
-            self.insert_hold(spot, Hold { owner, lease });
-            out.changed(spot.key, Change::Granted(Hold { owner, lease }));
+            self.insert_hold(hashed, Hold { owner, lease });
+            out.changed(hashed.key, Change::Granted(Hold { owner, lease }));
         }
         self.insight.grants += 1;
-        if !self.waiting.is_empty() && spots.iter().any(|spot| self.is_awaited(spot)) {
-            spots.iter().for_each(|spot| self.schedule(now, spot));
+        if !self.waiting.is_empty() && hashed_keys.iter().any(|hashed| self.is_awaited(hashed)) {
+            hashed_keys
+                .iter()
+                .for_each(|hashed| self.schedule(now, hashed));
             self.break_cycles_through(now, owner, out);
         }
         Grant {
@@ -169,17 +177,17 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    /// A crowd's expiries end a batch at a time, so this owner's may still be there.
+    /// A shared name's expiries end a batch at a time, so this owner's may still be there.
     fn withdraw_lapsed(
         &mut self,
         now: Instant,
-        spot: &Spot<'_>,
+        hashed: &HashedKey<'_>,
         owner: Owner<'_>,
         out: &mut impl Outside,
     ) {
-        if let Some(lapsed) = self.table.get(spot).and_then(|lock| lock.of(owner)) {
+        if let Some(lapsed) = self.table.get(hashed).and_then(|lock| lock.of(owner)) {
             let lapsed = HoldBuf::from(lapsed);
-            self.end(now, spot, lapsed.as_hold(), Ending::Withdrawn, out);
+            self.end(now, hashed, lapsed.as_hold(), Ending::Withdrawn, out);
         }
     }
 
@@ -187,15 +195,15 @@ impl<P: Policy> Engine<P> {
         &mut self,
         now: Instant,
         request: &Request<'_>,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
     ) -> Result<Option<Grant>, Refusal> {
-        let held: SmallVec<[Lease; 1]> = (spots.iter())
-            .filter_map(|spot| self.trusted_lease_of(now, spot, request.owner))
+        let held: SmallVec<[Lease; 1]> = (hashed_keys.iter())
+            .filter_map(|hashed| self.trusted_lease_of(now, hashed, request.owner))
             .collect();
         let Some(first) = held.iter().min_by_key(|lease| lease.deadline) else {
             return Ok(None);
         };
-        if held.len() < spots.len() || held.iter().any(|lease| lease.token != first.token) {
+        if held.len() < hashed_keys.len() || held.iter().any(|lease| lease.token != first.token) {
             return Err(Refusal::Overlap);
         }
         if first.limit != request.limit {
@@ -216,14 +224,14 @@ impl<P: Policy> Engine<P> {
         &mut self,
         now: Instant,
         request: &Request<'_>,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         out: &mut impl Outside,
     ) -> Result<Option<WaiterId>, Refusal> {
         let awaited_before = self.waiting.name_count();
-        for spot in spots {
+        for hashed in hashed_keys {
             let id = self
                 .waiting
-                .queue(spot.key)
+                .queue(hashed.key)
                 .and_then(|q| q.member(request.owner));
             if id.is_some() && awaited_before - self.waiting.name_count() > SET_NAMES {
                 // This step has cleared away enough of the owner's old places. The rest lapse soon.
@@ -237,7 +245,7 @@ impl<P: Policy> Engine<P> {
                 .names
                 .iter()
                 .map(|name| &**name)
-                .eq(spots.iter().map(|spot| spot.key.name));
+                .eq(hashed_keys.iter().map(|hashed| hashed.key.name));
             let (id, limit) = (waiter.place.id, waiter.decision.limit);
             if same_names && limit == request.limit {
                 return Ok(Some(id));
@@ -259,7 +267,7 @@ impl<P: Policy> Engine<P> {
         now: Instant,
         id: WaiterId,
         patience: Patience,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         out: &mut impl Outside,
     ) -> Result<Acquired, Refusal> {
         let Some(waiter) = self.waiting.get_mut(id) else {
@@ -284,15 +292,19 @@ impl<P: Policy> Engine<P> {
         }
 
         let is_its_turn = match was {
-            State::Reserved => spots.iter().all(|spot| self.has_room(now, spot, limit)),
-            _ => self.is_turn_of(now, spots, limit, Some(place)),
+            State::Reserved => hashed_keys
+                .iter()
+                .all(|hashed| self.has_room(now, hashed, limit)),
+            _ => self.is_turn_of(now, hashed_keys, limit, Some(place)),
         };
         if is_its_turn && let Some(grant) = self.grant_waiter(now, id, now, out) {
             return Ok(Acquired::Granted(grant));
         }
         if state != was {
             self.refuse_if_deadlocked(now, id)?;
-            spots.iter().for_each(|spot| self.schedule(now, spot));
+            hashed_keys
+                .iter()
+                .for_each(|hashed| self.schedule(now, hashed));
         }
         Ok(match patience {
             Patience::Wait(_) => Acquired::Waiting(id),
@@ -304,10 +316,10 @@ impl<P: Policy> Engine<P> {
         &mut self,
         now: Instant,
         waiter: Waiter,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
     ) -> Result<Acquired, Refusal> {
         let most = self.settings.max_waiters;
-        if self.waiting.name_count() + spots.len() > most {
+        if self.waiting.name_count() + hashed_keys.len() > most {
             return Err(Refusal::QueueFull(format!(
                 "this would pass fencepost.max-waiters ({most}), where a set counts for each name"
             )));
@@ -315,7 +327,9 @@ impl<P: Policy> Engine<P> {
         let (id, state) = (waiter.place.id, waiter.state);
         self.waiting.insert(waiter);
         self.refuse_if_deadlocked(now, id)?;
-        spots.iter().for_each(|spot| self.schedule(now, spot));
+        hashed_keys
+            .iter()
+            .for_each(|hashed| self.schedule(now, hashed));
         Ok(match state {
             State::Blocked => Acquired::Waiting(id),
             _ => Acquired::NotGranted,
@@ -324,11 +338,11 @@ impl<P: Policy> Engine<P> {
 
     /// Asks the policy about each name. Any objection wins; the least TTL and latest rank apply.
     #[inline(always)]
-    fn decide(
+    fn ask_policy(
         &mut self,
         now: Instant,
         request: &Request<'_>,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         will_wait: bool,
     ) -> Result<(Decision, i64), Refusal> {
         let max_ttl = self.settings.max_ttl;
@@ -337,12 +351,12 @@ impl<P: Policy> Engine<P> {
             ttl: max_ttl,
             terms: SmallVec::new(),
         };
-        if spots.len() > 1 {
-            decision.terms.grow(spots.len());
+        if hashed_keys.len() > 1 {
+            decision.terms.grow(hashed_keys.len());
         }
         let mut rank = i64::MIN;
         let mut nesting_steps = NESTING_STEPS;
-        for spot in spots {
+        for hashed in hashed_keys {
             let facts = Facts {
                 limit: request.limit,
                 requested_ttl: request.ttl,
@@ -352,15 +366,15 @@ impl<P: Policy> Engine<P> {
                     Patience::Wait(patience) | Patience::Queue(patience) => patience,
                 },
                 will_wait,
-                ..self.facts(now, spot, request.owner)
+                ..self.facts(now, hashed, request.owner)
             };
             if self.policy.checks_nesting()
                 && let Err(objection) = self.check_nesting(&facts, &mut nesting_steps)
             {
-                return Err(self.note_objection(spot.key.db, &facts, objection));
+                return Err(self.note_objection(hashed.key.db, &facts, objection));
             }
             let offer = (self.policy.on_acquire(&facts))
-                .map_err(|objection| self.note_objection(spot.key.db, &facts, objection))?;
+                .map_err(|objection| self.note_objection(hashed.key.db, &facts, objection))?;
 
             let terms = Terms {
                 hold_min: offer.terms.hold_min.min(max_ttl),
@@ -374,7 +388,7 @@ impl<P: Policy> Engine<P> {
             }
             if will_wait {
                 rank = rank.max(self.policy.on_queue(&facts).unwrap_or_else(|objection| {
-                    self.note_objection(spot.key.db, &facts, objection);
+                    self.note_objection(hashed.key.db, &facts, objection);
                     i64::MAX
                 }));
             }
@@ -386,9 +400,9 @@ impl<P: Policy> Engine<P> {
     fn check_nesting(&mut self, facts: &Facts<'_>, steps: &mut usize) -> Result<(), Objection> {
         for held in self.holdings.of(facts.owner).take(*steps) {
             *steps -= 1;
-            let spot = self.table.spot(held);
+            let hashed = self.table.hash_key(held);
             if self
-                .trusted_lease_of(facts.now, &spot, facts.owner)
+                .trusted_lease_of(facts.now, &hashed, facts.owner)
                 .is_some()
             {
                 self.policy.on_nest(facts, held.name)?;

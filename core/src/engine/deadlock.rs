@@ -15,7 +15,7 @@ use super::Engine;
 use crate::bounds::{
     ANSWER_WORK, DEADLOCK_BYTES, DEADLOCK_EDGES, DEADLOCK_STEPS, SEARCH_STEPS_PER_WORK,
 };
-use crate::crowd::Load;
+use crate::holders::Load;
 use crate::insight::Event;
 use crate::policy::Policy;
 use crate::waiting::{Queue, Waiter};
@@ -137,7 +137,7 @@ impl<P: Policy> Engine<P> {
         let is_last = |key| self.waiting.queue(key).and_then(Queue::tail) == Some(waiter.place);
         let holds = |key: Key<'_>| {
             self.table
-                .get(&self.table.spot(key))
+                .get(&self.table.hash_key(key))
                 .is_some_and(|lock| lock.of(Owner(&waiter.owner)).is_some())
         };
         let awaited = self.waiting.queue_count();
@@ -196,12 +196,13 @@ impl<P: Policy> Engine<P> {
         steps: &mut usize,
     ) -> Vec<(Hold<'_>, Vec<WaiterId>)> {
         *steps = steps.saturating_sub(1);
-        let spot = self.table.spot(key);
-        let (Some(lock), Some(queue)) = (self.table.get(&spot), self.waiting.queue(key)) else {
+        let hashed = self.table.hash_key(key);
+        let (Some(lock), Some(queue)) = (self.table.get(&hashed), self.waiting.queue(key)) else {
             return Vec::new();
         };
         let waits = |hold: &Hold<'_>| {
-            self.waiting.of(hold.owner).next().is_some() && self.is_trusted(now, &spot, &hold.lease)
+            self.waiting.of(hold.owner).next().is_some()
+                && self.is_trusted(now, &hashed, &hold.lease)
         };
         // It takes as many stuck holders as the strictest limit to keep anybody out, so a few free
         // ones settle it for a full semaphore.

@@ -2,7 +2,7 @@
 //!
 //! No wake-up is missed. A waiter's turn can only come when room appears on one of its names, or a
 //! waiter ahead of it leaves. Commands that make room serve the name before they return. Everything
-//! else that does either, time included, leaves a wake on the name, and the server settles each
+//! else that does either, time included, leaves a wake on the name, and the server serves each
 //! woken name.
 //!
 //! A step that runs out of work leaves a wake too. Nobody can barge in meanwhile, since the waiter
@@ -11,7 +11,7 @@
 use super::{Engine, HoldBuf};
 use crate::bounds::{ANSWER_WORK, CALLERS, RECONNECT_GRACE};
 use crate::policy::{Ending, Policy};
-use crate::table::Spot;
+use crate::table::HashedKey;
 use crate::waiting::{State, Waiter};
 use crate::{
     Admission, Answer, Caller, Grant, Instant, Key, KeyBuf, Millis, Outside, Owner, Refusal, Token,
@@ -58,9 +58,9 @@ impl<P: Policy> Engine<P> {
         {
             self.dismiss(now, id, Answer::NotGranted, out);
         }
-        let spots = [self.table.spot(key)];
-        self.settle_all(now, &spots, out);
-        let lease = self.live_lease(now, &spots[0], owner)?;
+        let hashed_keys = [self.table.hash_key(key)];
+        self.expire_and_serve_all(now, &hashed_keys, out);
+        let lease = self.live_lease(now, &hashed_keys[0], owner)?;
         Some(lease.token)
     }
 
@@ -94,7 +94,7 @@ impl<P: Policy> Engine<P> {
         true
     }
 
-    /// A name that the server must [settle](Self::settle), [postpone](Self::postpone) or
+    /// A name that the server must [serve](Self::expire_and_serve), [postpone](Self::postpone) or
     /// [turn away](Self::turn_away).
     pub fn pop_woken(&mut self, now: Instant) -> Option<KeyBuf> {
         self.waiting.pop_woken(now)
@@ -120,56 +120,73 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Ends the name's leases that have run out, and serves its queue.
-    pub fn settle(&mut self, now: Instant, key: Key<'_>, out: &mut impl Outside) {
+    pub fn expire_and_serve(&mut self, now: Instant, key: Key<'_>, out: &mut impl Outside) {
         self.begin_step(1);
-        self.settle_all(now, &[self.table.spot(key)], out);
+        self.expire_and_serve_all(now, &[self.table.hash_key(key)], out);
     }
 
     /// Each name gets one expiry whatever work is left, so that a lone holder's is never late.
-    pub(super) fn settle_all(&mut self, now: Instant, spots: &[Spot<'_>], out: &mut impl Outside) {
-        for spot in spots {
-            while let Some(lapsed) = (self.table.get(spot).and_then(|lock| lock.first_to_end()))
+    pub(super) fn expire_and_serve_all(
+        &mut self,
+        now: Instant,
+        hashed_keys: &[HashedKey<'_>],
+        out: &mut impl Outside,
+    ) {
+        for hashed in hashed_keys {
+            while let Some(lapsed) = (self.table.get(hashed).and_then(|lock| lock.first_to_end()))
                 .filter(|hold| hold.lease.deadline <= now)
             {
                 let lapsed = HoldBuf::from(lapsed);
-                self.end(now, spot, lapsed.as_hold(), Ending::Expired, out);
+                self.end(now, hashed, lapsed.as_hold(), Ending::Expired, out);
                 self.spend(1);
                 if self.work_left == 0 {
                     break;
                 }
             }
         }
-        self.serve_all(now, spots, out);
+        self.serve_all(now, hashed_keys, out);
     }
 
     #[inline]
-    pub(super) fn serve_all(&mut self, now: Instant, spots: &[Spot<'_>], out: &mut impl Outside) {
+    pub(super) fn serve_all(
+        &mut self,
+        now: Instant,
+        hashed_keys: &[HashedKey<'_>],
+        out: &mut impl Outside,
+    ) {
         if !self.waiting.is_empty() {
-            spots.iter().for_each(|spot| self.serve(now, spot, out));
+            hashed_keys
+                .iter()
+                .for_each(|hashed| self.serve(now, hashed, out));
         }
     }
 
-    fn serve(&mut self, now: Instant, spot: &Spot<'_>, out: &mut impl Outside) {
-        while let Some(head) = self.waiting.queue(spot.key).and_then(|queue| queue.head()) {
+    fn serve(&mut self, now: Instant, hashed: &HashedKey<'_>, out: &mut impl Outside) {
+        while let Some(head) = self
+            .waiting
+            .queue(hashed.key)
+            .and_then(|queue| queue.head())
+        {
             if self.work_left == 0 {
-                return self.waiting.wake_by(spot.key, now);
+                return self.waiting.wake_by(hashed.key, now);
             }
-            if !self.lapse_if_due(now, head.id, out) && !self.serve_head(now, spot, head.id, out) {
+            if !self.lapse_if_due(now, head.id, out) && !self.serve_head(now, hashed, head.id, out)
+            {
                 break;
             }
         }
-        self.schedule(now, spot);
+        self.schedule(now, hashed);
     }
 
     /// Says whether the head of the queue has left it.
     fn serve_head(
         &mut self,
         now: Instant,
-        spot: &Spot<'_>,
+        hashed: &HashedKey<'_>,
         id: WaiterId,
         out: &mut impl Outside,
     ) -> bool {
-        let has_room = |waiter: &&Waiter| self.has_room(now, spot, waiter.decision.limit);
+        let has_room = |waiter: &&Waiter| self.has_room(now, hashed, waiter.decision.limit);
         let Some(waiter) = self.waiting.get(id).filter(has_room) else {
             return false;
         };
@@ -187,7 +204,7 @@ impl<P: Policy> Engine<P> {
         match (out.admit(waiter.db, &waiter.names), state) {
             (Admission::Later, _) => {
                 self.spend(names);
-                self.postpone(now, spot.key);
+                self.postpone(now, hashed.key);
                 return false;
             }
             (Admission::Never(why), _) => self.dismiss(now, id, Answer::Refused(why), out),
@@ -218,8 +235,8 @@ impl<P: Policy> Engine<P> {
     }
 
     pub(super) fn is_obstacle(&self, now: Instant, waiter: &Waiter, key: Key<'_>) -> bool {
-        let spots = [self.table.spot(key)];
-        !self.is_turn_of(now, &spots, waiter.decision.limit, Some(waiter.place))
+        let hashed_keys = [self.table.hash_key(key)];
+        !self.is_turn_of(now, &hashed_keys, waiter.decision.limit, Some(waiter.place))
     }
 
     /// Takes a waiter out for good. Its names are looked at again by `wakes`.
@@ -238,9 +255,15 @@ impl<P: Policy> Engine<P> {
     ) -> Option<Grant> {
         let waiter = self.remove_waiter(id, wakes)?;
         let (db, names) = (waiter.db, &*waiter.names);
-        let spots = self.spots(db, names);
-        let grant = self.grant(now, &spots, Owner(&waiter.owner), &waiter.decision, out);
-        self.insight.waited(now, spots[0].key, waiter.arrived);
+        let hashed_keys = self.hash_keys(db, names);
+        let grant = self.grant(
+            now,
+            &hashed_keys,
+            Owner(&waiter.owner),
+            &waiter.decision,
+            out,
+        );
+        self.insight.waited(now, hashed_keys[0].key, waiter.arrived);
         for &caller in &waiter.callers {
             out.answer(
                 caller,
@@ -279,17 +302,17 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Leaves a wake for when time alone will next make room on the name.
-    pub(super) fn schedule(&mut self, now: Instant, spot: &Spot<'_>) {
-        if (self.waiting.queue(spot.key)).is_none_or(|queue| queue.is_woken(now)) {
+    pub(super) fn schedule(&mut self, now: Instant, hashed: &HashedKey<'_>) {
+        if (self.waiting.queue(hashed.key)).is_none_or(|queue| queue.is_woken(now)) {
             return;
         }
         let lease_ends =
-            (self.table.get(spot)).map_or(Instant::NEVER, |lock| lock.first_deadline());
+            (self.table.get(hashed)).map_or(Instant::NEVER, |lock| lock.first_deadline());
         let recovery_ends = self
             .recovery
-            .closed_until(now, spot)
+            .closed_until(now, hashed)
             .unwrap_or(Instant::NEVER);
         self.waiting
-            .wake_by(spot.key, lease_ends.min(recovery_ends));
+            .wake_by(hashed.key, lease_ends.min(recovery_ends));
     }
 }

@@ -6,10 +6,10 @@ use hashbrown::HashSet;
 
 use super::Engine;
 use crate::bounds::{LISTED, LISTED_LINKS, LISTING_STEPS, RANKED_QUEUES, RANKING_STEPS};
-use crate::crowd::Load;
+use crate::holders::Load;
 use crate::insight::{Blocker, Link, LockView, Rank, RankBy, WaiterView};
 use crate::policy::Policy;
-use crate::table::{Lock, Spot};
+use crate::table::{HashedKey, Lock};
 use crate::waiting::{Queue, State, Waiter};
 use crate::{Hold, Instant, Key, KeyBuf, Limit, Millis, Owner, WaiterId};
 
@@ -30,16 +30,16 @@ impl<P: Policy> Engine<P> {
 
     #[inline]
     fn lock(&self, key: Key<'_>) -> Option<Lock<'_>> {
-        self.table.get(&self.table.spot(key))
+        self.table.get(&self.table.hash_key(key))
     }
 
     pub fn has_lock(&self, key: Key<'_>) -> bool {
-        self.has_lock_at(&self.spot(key))
+        self.has_lock_at(&self.hash_key(key))
     }
 
     #[inline(always)]
-    pub fn has_lock_at(&self, spot: &Spot<'_>) -> bool {
-        self.table.get(spot).is_some()
+    pub fn has_lock_at(&self, hashed: &HashedKey<'_>) -> bool {
+        self.table.get(hashed).is_some()
     }
 
     /// When the first and the last of the name's leases end.
@@ -49,8 +49,8 @@ impl<P: Policy> Engine<P> {
 
     /// Every hold, ended or not, oldest first. A copy that is made of them keeps this node's doubts.
     pub fn holds(&self, key: Key<'_>) -> impl Iterator<Item = Hold<'_>> + use<'_, P> {
-        let spot = self.table.spot(key);
-        let (cell, lock) = (spot.cell(), self.table.get(&spot));
+        let hashed = self.table.hash_key(key);
+        let (cell, lock) = (hashed.cell(), self.table.get(&hashed));
         lock.into_iter().flat_map(Lock::holds).map(move |mut hold| {
             if self.recovery.doubts(cell, &hold.lease) {
                 hold.lease = hold.lease.doubted(hold.lease.deadline);
@@ -70,10 +70,10 @@ impl<P: Policy> Engine<P> {
     }
 
     pub fn view(&self, now: Instant, key: Key<'_>) -> LockView<'_> {
-        let spot = self.table.spot(key);
+        let hashed = self.table.hash_key(key);
         let lock = self
             .table
-            .get(&spot)
+            .get(&hashed)
             .filter(|lock| now < lock.last_deadline());
         let holds = lock.into_iter().flat_map(Lock::holds).take(LISTED);
         let (holders, ended): (Vec<_>, Vec<_>) = holds.partition(|hold| hold.lease.is_live(now));
@@ -89,7 +89,7 @@ impl<P: Policy> Engine<P> {
             mode: lock.map(|lock| lock.load().strictest),
             holder_count: lock.map_or(0, |lock| lock.load().count) - ended.len(),
             waiter_count: queue.map_or(0, |queue| queue.members().len()),
-            recovery: (self.recovery.closed_until(now, &spot))
+            recovery: (self.recovery.closed_until(now, &hashed))
                 .map_or(Millis::ZERO, |until| (until - now).max(Millis(1))),
             closure: ended.into_iter().find(|hold| now < hold.lease.deadline),
             holders,
@@ -168,10 +168,10 @@ impl<P: Policy> Engine<P> {
             .find(|&index| self.is_obstacle(now, waiter, waiter.key(index)))
             .or_else(|| self.first_obstacle(now, waiter, steps))?;
         let key = waiter.key(index);
-        let spot = self.table.spot(key);
-        let load = self.table.get(&spot).map_or(Load::NONE, Lock::load);
+        let hashed = self.table.hash_key(key);
+        let load = self.table.get(&hashed).map_or(Load::NONE, Lock::load);
         let ahead = self.waiting.queue(key)?.just_ahead_of(waiter.place);
-        let blocker = if self.recovery.closed_until(now, &spot).is_some() {
+        let blocker = if self.recovery.closed_until(now, &hashed).is_some() {
             Blocker::Recovery
         } else if load.strictest == Limit::CLOSED {
             Blocker::Closed

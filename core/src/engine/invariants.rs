@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Engine;
-use crate::crowd::Load;
+use crate::holders::Load;
 use crate::policy::Policy;
-use crate::table::{Lock, Spot};
+use crate::table::{HashedKey, Lock};
 use crate::{Instant, Key, Limit};
 
 impl<P: Policy> Engine<P> {
@@ -13,24 +13,24 @@ impl<P: Policy> Engine<P> {
     /// It reads every lock and waiter, so it is for simulations and fuzzing.
     pub fn check_invariants<'a>(&self, now: Instant, keys: impl IntoIterator<Item = Key<'a>>) {
         self.waiting.check_invariants();
-        let mut cells: BTreeMap<usize, Vec<(Spot<'_>, Option<Lock<'_>>)>> = BTreeMap::new();
+        let mut cells: BTreeMap<usize, Vec<(HashedKey<'_>, Option<Lock<'_>>)>> = BTreeMap::new();
         for key in keys {
-            let spot = self.table.spot(key);
-            let lock = self.table.get(&spot);
-            lock.inspect(|&lock| self.check_lock(now, &spot, lock));
-            cells.entry(spot.cell()).or_default().push((spot, lock));
+            let hashed = self.table.hash_key(key);
+            let lock = self.table.get(&hashed);
+            lock.inspect(|&lock| self.check_lock(now, &hashed, lock));
+            cells.entry(hashed.cell()).or_default().push((hashed, lock));
         }
         let locks = cells.values().flatten().filter_map(|(_, lock)| *lock);
         assert_eq!(locks.count(), self.table.len(), "the count of locks");
         for (&cell, names) in &cells {
-            let leases = names.iter().flat_map(|(spot, lock)| {
-                (lock.iter().flat_map(|lock| lock.holds())).map(move |hold| (spot, hold.lease))
+            let leases = names.iter().flat_map(|(hashed, lock)| {
+                (lock.iter().flat_map(|lock| lock.holds())).map(move |hold| (hashed, hold.lease))
             });
             self.table.ledger.check_cell(cell, leases);
         }
     }
 
-    fn check_lock(&self, now: Instant, spot: &Spot<'_>, lock: Lock<'_>) {
+    fn check_lock(&self, now: Instant, hashed: &HashedKey<'_>, lock: Lock<'_>) {
         let leases = || lock.holds().map(|hold| hold.lease);
         let (mut load, mut owners) = (Load::NONE, BTreeSet::new());
         for hold in lock.holds() {
@@ -55,13 +55,13 @@ impl<P: Policy> Engine<P> {
         );
         assert_eq!(leases().map(|it| it.reopens()).max(), Some(lock.reopens()));
 
-        let trusted: Vec<Limit> = (leases().filter(|lease| self.is_trusted(now, spot, lease)))
+        let trusted: Vec<Limit> = (leases().filter(|lease| self.is_trusted(now, hashed, lease)))
             .map(|lease| lease.limit)
             .collect();
         let fits = |limit: &Limit| trusted.len() <= limit.0 as usize;
         assert!(trusted.iter().all(fits), "{lock:?} has too many holders");
         assert!(
-            self.table.next_sweep(spot) <= lock.first_deadline().max(Instant(now.0 + 1)),
+            self.table.next_sweep(hashed) <= lock.first_deadline().max(Instant(now.0 + 1)),
             "the sweep would miss {lock:?}"
         );
     }

@@ -11,24 +11,24 @@ mod deadlock;
 mod hand_off;
 mod inspect;
 mod invariants;
+mod leases;
 mod listing;
+mod maintenance;
 mod restart;
 mod revocation;
-mod tenure;
-mod upkeep;
 
 use smallvec::SmallVec;
 
 pub use self::acquire::{Acquired, Patience, Request};
 pub use self::revocation::{Next, Revocation};
 use crate::bounds::STEP_WORK;
-use crate::crowd::Load;
 use crate::endings::Endings;
+use crate::holders::Load;
 use crate::holdings::Holdings;
 use crate::insight::{Event, Insight};
 use crate::policy::{Facts, Objection, Policy};
 use crate::recovery::{Ledger, Recovery};
-use crate::table::{Lock, Spot, Table};
+use crate::table::{HashedKey, Lock, Table};
 use crate::tokens::Tokens;
 use crate::waiting::{Queue, Waiting};
 use crate::{Db, Hold, Instant, Key, Lease, Limit, Millis, Owner, Refusal};
@@ -72,8 +72,8 @@ pub struct Engine<P> {
 }
 
 impl<P: Policy> Engine<P> {
-    /// `partition_of` says which part of a cluster a name is in.
-    pub fn new(policy: P, ledger: Ledger, partition_of: fn(&[u8]) -> u16) -> Self {
+    /// `slot_of` says which part of a cluster a name is in.
+    pub fn new(policy: P, ledger: Ledger, slot_of: fn(&[u8]) -> u16) -> Self {
         Self {
             settings: Settings::DEFAULT,
             policy,
@@ -83,20 +83,24 @@ impl<P: Policy> Engine<P> {
             tokens: Tokens::default(),
             endings: Endings::default(),
             holdings: Holdings::default(),
-            recovery: Recovery::new(partition_of),
+            recovery: Recovery::new(slot_of),
             work_left: 0,
         }
     }
 
     /// What a command calls a name, once it is hashed.
     #[inline(always)]
-    pub fn spot<'a>(&self, key: Key<'a>) -> Spot<'a> {
-        self.table.spot(key)
+    pub fn hash_key<'a>(&self, key: Key<'a>) -> HashedKey<'a> {
+        self.table.hash_key(key)
     }
 
-    pub fn spots<'a>(&self, db: Db, names: &'a [impl AsRef<[u8]>]) -> SmallVec<[Spot<'a>; 1]> {
+    pub fn hash_keys<'a>(
+        &self,
+        db: Db,
+        names: &'a [impl AsRef<[u8]>],
+    ) -> SmallVec<[HashedKey<'a>; 1]> {
         let keys = names.iter().map(AsRef::as_ref).map(|name| Key { db, name });
-        keys.map(|key| self.spot(key)).collect()
+        keys.map(|key| self.hash_key(key)).collect()
     }
 
     /// Starts a step: one command, or one piece of background work, on this many names.
@@ -111,64 +115,69 @@ impl<P: Policy> Engine<P> {
     }
 
     #[inline(always)]
-    fn live_lease(&self, now: Instant, spot: &Spot<'_>, owner: Owner<'_>) -> Option<Lease> {
-        let lease = self.table.get(spot)?.of(owner)?.lease;
+    fn live_lease(&self, now: Instant, hashed: &HashedKey<'_>, owner: Owner<'_>) -> Option<Lease> {
+        let lease = self.table.get(hashed)?.of(owner)?.lease;
         lease.is_live(now).then_some(lease)
     }
 
     /// A lease under recovery still keeps others out, but its owner must treat it as lost.
     #[inline]
-    fn is_trusted(&self, now: Instant, spot: &Spot<'_>, lease: &Lease) -> bool {
+    fn is_trusted(&self, now: Instant, hashed: &HashedKey<'_>, lease: &Lease) -> bool {
         lease.is_live(now)
-            && !self.recovery.doubts(spot.cell(), lease)
-            && self.recovery.closed_until(now, spot).is_none()
+            && !self.recovery.doubts(hashed.cell(), lease)
+            && self.recovery.closed_until(now, hashed).is_none()
     }
 
     #[inline]
-    fn trusted_lease_of(&self, now: Instant, spot: &Spot<'_>, owner: Owner<'_>) -> Option<Lease> {
-        self.live_lease(now, spot, owner)
-            .filter(|lease| self.is_trusted(now, spot, lease))
+    fn trusted_lease_of(
+        &self,
+        now: Instant,
+        hashed: &HashedKey<'_>,
+        owner: Owner<'_>,
+    ) -> Option<Lease> {
+        self.live_lease(now, hashed, owner)
+            .filter(|lease| self.is_trusted(now, hashed, lease))
     }
 
     /// Whether one more holder fits, the queue aside.
     #[inline]
-    fn has_room(&self, now: Instant, spot: &Spot<'_>, limit: Limit) -> bool {
-        let held = self.table.get(spot).map_or(Load::NONE, Lock::load);
-        let reserved = (self.waiting.queue(spot.key)).map_or(Load::NONE, |q| q.reserved.load());
-        held.and(reserved).admits(limit) && self.recovery.closed_until(now, spot).is_none()
+    fn has_room(&self, now: Instant, hashed: &HashedKey<'_>, limit: Limit) -> bool {
+        let held = self.table.get(hashed).map_or(Load::NONE, Lock::load);
+        let reserved = (self.waiting.queue(hashed.key)).map_or(Load::NONE, |q| q.reserved.load());
+        held.and(reserved).admits(limit) && self.recovery.closed_until(now, hashed).is_none()
     }
 
     /// Adds a hold that shares neither owner nor token with another on the name.
     #[inline(always)]
-    fn insert_hold(&mut self, spot: &Spot<'_>, hold: Hold<'_>) {
-        self.table.insert(spot, hold);
+    fn insert_hold(&mut self, hashed: &HashedKey<'_>, hold: Hold<'_>) {
+        self.table.insert(hashed, hold);
         if self.policy.watches_nesting() {
-            self.holdings.add(hold.owner, spot.key);
+            self.holdings.add(hold.owner, hashed.key);
         }
     }
 
     /// Says whether that was the name's last hold.
     #[inline(always)]
-    fn remove_hold(&mut self, spot: &Spot<'_>, hold: Hold<'_>) -> bool {
+    fn remove_hold(&mut self, hashed: &HashedKey<'_>, hold: Hold<'_>) -> bool {
         if !self.holdings.is_empty() {
-            self.holdings.remove(hold.owner, spot.key);
+            self.holdings.remove(hold.owner, hashed.key);
         }
-        self.table.remove(spot, &hold.lease)
+        self.table.remove(hashed, &hold.lease)
     }
 
-    fn replace_lease(&mut self, spot: &Spot<'_>, old: Hold<'_>, lease: Lease) {
-        self.table.ledger.toggle_placeholder(spot);
-        self.table.remove(spot, &old.lease);
-        self.table.insert(spot, Hold { lease, ..old });
-        self.table.ledger.toggle_placeholder(spot);
+    fn replace_lease(&mut self, hashed: &HashedKey<'_>, old: Hold<'_>, lease: Lease) {
+        self.table.ledger.toggle_placeholder(hashed);
+        self.table.remove(hashed, &old.lease);
+        self.table.insert(hashed, Hold { lease, ..old });
+        self.table.ledger.toggle_placeholder(hashed);
     }
 
     /// What is true of a name whichever hook asks.
     #[inline(always)]
-    fn facts<'a>(&self, now: Instant, spot: &Spot<'a>, owner: Owner<'a>) -> Facts<'a> {
+    fn facts<'a>(&self, now: Instant, hashed: &HashedKey<'a>, owner: Owner<'a>) -> Facts<'a> {
         Facts {
             now,
-            name: spot.key.name,
+            name: hashed.key.name,
             owner,
             limit: Limit::EXCLUSIVE,
             requested_ttl: None,
@@ -177,8 +186,8 @@ impl<P: Policy> Engine<P> {
             priority: 0,
             wait: Millis::ZERO,
             will_wait: false,
-            holders: self.table.get(spot).map_or(0, |lock| lock.load().count) as u32,
-            waiters: self.waiting.queue(spot.key).map_or(0, Queue::len) as u32,
+            holders: self.table.get(hashed).map_or(0, |lock| lock.load().count) as u32,
+            waiters: self.waiting.queue(hashed.key).map_or(0, Queue::len) as u32,
             held: Millis::ZERO,
         }
     }

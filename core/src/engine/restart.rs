@@ -3,7 +3,7 @@
 use super::{Engine, HoldBuf};
 use crate::bounds::CELLS;
 use crate::policy::Policy;
-use crate::recovery::{Evidence, Holdback, Ledger, Partitions, Recovery};
+use crate::recovery::{Evidence, Holdback, Ledger, Recovery, Slots};
 use crate::{Instant, KeyBuf, Role, Token};
 
 impl<P: Policy> Engine<P> {
@@ -48,7 +48,7 @@ impl<P: Policy> Engine<P> {
         now: Instant,
         evidence: &Evidence,
         id: u64,
-        (role, scope): (Role, Option<Partitions>),
+        (role, scope): (Role, Option<Slots>),
     ) {
         let mut holdback = evidence.compare(&self.table.ledger, id);
         holdback.scope = scope;
@@ -98,14 +98,14 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Tells recovery which parts of a cluster are this node's.
-    pub fn serve_partitions(&mut self, served: Option<Partitions>) {
+    pub fn serve_slots(&mut self, served: Option<Slots>) {
         if self.recovery.serve(served) {
             self.recovery_changed();
         }
     }
 
     /// Only once the grants of those names are revoked.
-    pub(super) fn lift_recovery(&mut self, now: Instant, vouched_for: Option<&Partitions>) {
+    pub(super) fn lift_recovery(&mut self, now: Instant, vouched_for: Option<&Slots>) {
         if self.recovery.status(now).is_some() {
             self.recovery.lift(now, vouched_for);
             self.recovery_changed();
@@ -132,14 +132,14 @@ impl<P: Policy> Engine<P> {
     fn doubt_leases(&mut self, newest: Token, ends: &[Option<Instant>]) {
         let mut doubts = Vec::new();
         for (key, lock) in self.table.iter() {
-            if let Some(end) = ends[self.table.spot(key).cell()] {
+            if let Some(end) = ends[self.table.hash_key(key).cell()] {
                 let holds = lock.holds().filter(|hold| hold.lease.token <= newest);
                 doubts.extend(holds.map(|hold| (KeyBuf::from(key), HoldBuf::from(hold), end)));
             }
         }
         for (key, hold, end) in doubts {
             let lease = hold.lease.doubted(end.min(hold.lease.deadline));
-            self.replace_lease(&self.table.spot(key.as_key()), hold.as_hold(), lease);
+            self.replace_lease(&self.table.hash_key(key.as_key()), hold.as_hold(), lease);
         }
     }
 }

@@ -1,10 +1,10 @@
 //! Revoking every grant of many names, a step at a time: for `LOCK.PURGE` and `LOCK.RECOVERY END`.
 
 use super::{Engine, HoldBuf};
-use crate::bounds::{PAGE_LOCKS, SHARDS};
+use crate::bounds::{PAGE_LOCKS, SEGMENTS};
 use crate::policy::{Ending, Policy};
-use crate::recovery::Partitions;
-use crate::table::Spot;
+use crate::recovery::Slots;
+use crate::table::HashedKey;
 use crate::{Cursor, Db, Instant, Key, KeyBuf, Outside, Pattern, Refusal, WaiterId};
 
 pub struct Revocation {
@@ -21,8 +21,8 @@ enum Search {
     Awaited(Db, Pattern, Option<WaiterId>),
     Held(Db, Pattern, Option<Cursor>),
     HeldBack {
-        vouched_for: Option<Partitions>,
-        next_shard: usize,
+        vouched_for: Option<Slots>,
+        next_segment: usize,
     },
 }
 
@@ -39,15 +39,15 @@ impl Revocation {
         Self::of(Search::Awaited(db, pattern, None))
     }
 
-    /// Of the names that recovery holds back in these partitions, or with `None` in all. It then
+    /// Of the names that recovery holds back in these slots, or with `None` in all. It then
     /// opens them.
     ///
     /// Their grants must go first. Else one from an old snapshot, long since released and followed
     /// by others, would be trusted again, and its owner's resend would get a lower token.
-    pub fn end_recovery(vouched_for: Option<Partitions>) -> Self {
+    pub fn end_recovery(vouched_for: Option<Slots>) -> Self {
         Self::of(Search::HeldBack {
             vouched_for,
-            next_shard: 0,
+            next_segment: 0,
         })
     }
 
@@ -108,19 +108,24 @@ impl<P: Policy> Engine<P> {
             }
             Search::HeldBack {
                 vouched_for,
-                next_shard,
+                next_segment,
             } => {
-                if *next_shard == SHARDS || self.recovery.holdbacks().is_empty() {
+                if *next_segment == SEGMENTS || self.recovery.holdbacks().is_empty() {
                     self.lift_recovery(now, vouched_for.as_ref());
                     return Next::Done;
                 }
-                let is_opened = |spot: &Spot<'_>| {
-                    self.recovery.closed_until(now, spot).is_some()
-                        && self.recovery.is_within(spot, vouched_for.as_ref())
+                let is_opened = |hashed: &HashedKey<'_>| {
+                    self.recovery.closed_until(now, hashed).is_some()
+                        && self.recovery.is_within(hashed, vouched_for.as_ref())
                 };
-                let spots = (self.table.shard(*next_shard)).map(|(key, _)| self.table.spot(key));
-                names.extend(spots.filter(is_opened).map(|spot| KeyBuf::from(spot.key)));
-                *next_shard += 1;
+                let hashed_keys =
+                    (self.table.segment(*next_segment)).map(|(key, _)| self.table.hash_key(key));
+                names.extend(
+                    hashed_keys
+                        .filter(is_opened)
+                        .map(|hashed| KeyBuf::from(hashed.key)),
+                );
+                *next_segment += 1;
             }
         }
         Next::StillSearching
@@ -136,24 +141,24 @@ impl<P: Policy> Engine<P> {
         let Some(name) = revocation.names.last().cloned() else {
             return;
         };
-        let spot = &self.table.spot(name.as_key());
+        let hashed = &self.table.hash_key(name.as_key());
         if revocation.is_purge() {
             // First, or they would be granted the name.
-            self.turn_away(now, spot.key, &Refusal::Purged, out);
-        } else if self.recovery.closed_until(now, spot).is_some() {
+            self.turn_away(now, hashed.key, &Refusal::Purged, out);
+        } else if self.recovery.closed_until(now, hashed).is_some() {
             self.begin_step(1);
         } else {
             // It has opened by itself, and may have a new holder.
             return revocation.skip();
         }
         while self.work_left > 0 {
-            let Some(hold) = self.table.get(spot).and_then(|lock| lock.first_to_end()) else {
+            let Some(hold) = self.table.get(hashed).and_then(|lock| lock.first_to_end()) else {
                 return revocation.skip();
             };
             revocation.has_ended_a_lease |= now < hold.lease.deadline;
             self.end(
                 now,
-                spot,
+                hashed,
                 HoldBuf::from(hold).as_hold(),
                 Ending::Revoked,
                 out,

@@ -47,7 +47,7 @@ impl Disk {
         self.begun += 1;
     }
 
-    pub(super) fn is_settled(&self) -> bool {
+    pub(super) fn is_idle(&self) -> bool {
         !self.is_wanted && self.covering.is_none()
     }
 

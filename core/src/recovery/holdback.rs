@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Partitions;
+use super::Slots;
 use crate::bounds::CELLS;
 use crate::record::{self, Damage};
 use crate::{Clocks, Instant, Token};
@@ -40,7 +40,7 @@ impl Cause {
 pub struct Holdback {
     pub id: u64,
     /// In a cluster, what that server served. `None` is every name.
-    pub scope: Option<Partitions>,
+    pub scope: Option<Slots>,
     pub(super) cause: Cause,
     /// For each cell.
     pub(super) until: Vec<Instant>,
@@ -50,7 +50,7 @@ pub struct Holdback {
 #[derive(Serialize, Deserialize)]
 struct StoredHoldback {
     id: u64,
-    scope: Option<Partitions>,
+    scope: Option<Slots>,
     cause: Cause,
     ends_in_ms: u64,
     left_ms_by_cell: Vec<(u16, u64)>,
@@ -67,17 +67,17 @@ impl Holdback {
         }
     }
 
-    /// Every name of some partitions, for a node that was promoted while they moved.
-    pub fn after_slot_move(id: u64, cause: Cause, scope: Partitions, until: Instant) -> Self {
+    /// Every name of some slots, for a node that was promoted while they moved.
+    pub fn after_slot_move(id: u64, cause: Cause, scope: Slots, until: Instant) -> Self {
         Self {
             scope: Some(scope),
             ..Self::new(id, cause, vec![until; CELLS])
         }
     }
 
-    /// A restarted server may have been replaced while it was down. Partitions that another node
+    /// A restarted server may have been replaced while it was down. Slots that another node
     /// has already came to it by that failover, with their leases.
-    pub fn spare(&mut self, taken_over: &Partitions) {
+    pub fn spare(&mut self, taken_over: &Slots) {
         let is_restart =
             !self.is_lift() && !matches!(self.cause, Cause::HalfMove | Cause::LostImport);
         if let (Some(scope), true) = (&mut self.scope, is_restart) {
@@ -89,8 +89,8 @@ impl Holdback {
         self.until.is_empty()
     }
 
-    /// Its lift, for as much of it as is `within` those partitions.
-    pub(super) fn lift(&self, within: Option<&Partitions>) -> Self {
+    /// Its lift, for as much of it as is `within` those slots.
+    pub(super) fn lift(&self, within: Option<&Slots>) -> Self {
         Self {
             scope: within.cloned(),
             until: Vec::new(),

@@ -1,8 +1,8 @@
 //! The holdbacks that a node honours, and the lifts that have ended them.
 
-use super::{Cause, Holdback, Partitions};
+use super::{Cause, Holdback, Slots};
 use crate::bounds::CELLS;
-use crate::table::Spot;
+use crate::table::HashedKey;
 use crate::{Instant, Lease, Millis, Token};
 
 #[derive(Clone, Copy, Debug)]
@@ -17,19 +17,19 @@ pub struct Recovery {
     /// For each id, at most one holdback and one lift. The lift stays, to cancel late copies.
     holdbacks: Vec<Holdback>,
     /// What this node serves. `None` is every name.
-    served: Option<Partitions>,
-    partition_of: fn(&[u8]) -> u16,
+    served: Option<Slots>,
+    slot_of: fn(&[u8]) -> u16,
     /// On a replica that restarted from stale data: the newest grant that it can have had, and for
     /// each cell whether its data is stale.
     doubted: Option<(Token, Box<[bool]>)>,
 }
 
 impl Recovery {
-    pub(crate) fn new(partition_of: fn(&[u8]) -> u16) -> Self {
+    pub(crate) fn new(slot_of: fn(&[u8]) -> u16) -> Self {
         Self {
             holdbacks: Vec::new(),
             served: None,
-            partition_of,
+            slot_of,
             doubted: None,
         }
     }
@@ -41,19 +41,14 @@ impl Recovery {
 
     /// When the name opens, if it is held back now.
     #[inline]
-    pub(crate) fn closed_until(&self, now: Instant, spot: &Spot<'_>) -> Option<Instant> {
+    pub(crate) fn closed_until(&self, now: Instant, hashed: &HashedKey<'_>) -> Option<Instant> {
         if self.holdbacks.is_empty() {
             return None;
         }
-        let partition = (self.partition_of)(spot.key.name);
+        let slot = (self.slot_of)(hashed.key.name);
         (self.holdbacks.iter())
-            .filter(|holdback| {
-                holdback
-                    .scope
-                    .as_ref()
-                    .is_none_or(|s| s.contains(partition))
-            })
-            .filter_map(|holdback| holdback.until.get(spot.cell()).copied())
+            .filter(|holdback| holdback.scope.as_ref().is_none_or(|s| s.contains(slot)))
+            .filter_map(|holdback| holdback.until.get(hashed.cell()).copied())
             .max()
             .filter(|until| now < *until)
     }
@@ -84,7 +79,7 @@ impl Recovery {
         scopes.is_none_or(|(scope, served)| scope.overlaps(served))
     }
 
-    /// What other nodes must know, in case partitions move to them.
+    /// What other nodes must know, in case slots move to them.
     pub fn to_pass_on(&self) -> impl Iterator<Item = &Holdback> {
         self.holdbacks
             .iter()
@@ -107,7 +102,7 @@ impl Recovery {
     }
 
     /// Says whether that is news.
-    pub(crate) fn serve(&mut self, served: Option<Partitions>) -> bool {
+    pub(crate) fn serve(&mut self, served: Option<Slots>) -> bool {
         if self.served == served {
             return false;
         }
@@ -118,10 +113,7 @@ impl Recovery {
             .filter(|h| h.cause == Cause::HalfMove)
         {
             if let (Some(scope), Some(served)) = (&mut holdback.scope, &served) {
-                *scope = scope
-                    .iter()
-                    .filter(|&partition| served.contains(partition))
-                    .collect();
+                *scope = scope.iter().filter(|&slot| served.contains(slot)).collect();
             }
         }
         self.served = served;
@@ -169,15 +161,15 @@ impl Recovery {
         self.holdbacks.remove(holdback);
     }
 
-    pub(crate) fn lift(&mut self, now: Instant, within: Option<&Partitions>) {
+    pub(crate) fn lift(&mut self, now: Instant, within: Option<&Slots>) {
         let lifts: Vec<_> = self.here().map(|holdback| holdback.lift(within)).collect();
         for lift in lifts {
             self.learn(now, lift);
         }
     }
 
-    pub(crate) fn is_within(&self, spot: &Spot<'_>, partitions: Option<&Partitions>) -> bool {
-        partitions.is_none_or(|some| some.contains((self.partition_of)(spot.key.name)))
+    pub(crate) fn is_within(&self, hashed: &HashedKey<'_>, slots: Option<&Slots>) -> bool {
+        slots.is_none_or(|some| some.contains((self.slot_of)(hashed.key.name)))
     }
 
     pub(crate) fn after_panic(&self, id: u64, until: Vec<Instant>) -> Holdback {
@@ -199,10 +191,10 @@ impl Recovery {
         self.holdbacks.retain(|holdback| now < holdback.ends);
     }
 
-    pub fn serves(&self, partition: u16) -> bool {
+    pub fn serves(&self, slot: u16) -> bool {
         self.served
             .as_ref()
-            .is_none_or(|served| served.contains(partition))
+            .is_none_or(|served| served.contains(slot))
     }
 
     pub fn knows(&self, holdback: &Holdback) -> bool {

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU64;
 use super::words::{self, VALUE_MASK, VERSION, Words, boot_value, mix, word};
 use super::{Disk, Evidence, SyncId};
 use crate::bounds::CELLS;
-use crate::table::Spot;
+use crate::table::HashedKey;
 use crate::{Clocks, Instant, Lease, Millis, Token};
 
 /// A lease counts as recent for one to two of these.
@@ -129,7 +129,7 @@ impl Ledger {
         self.words.set(word::WALL_LEAD, lead_us.div_ceil(1000));
         self.words.set(word::HEARTBEAT, clocks.now.0 / 1000);
         // Older leases are forgotten here only because the last period's sync stored their cells.
-        if self.period_ends <= clocks.now && self.disk.is_settled() {
+        if self.period_ends <= clocks.now && self.disk.is_idle() {
             self.period_ends = clocks.now + RECENT;
             let longest = std::mem::take(&mut self.longest_this_period);
             self.set_longest(longest.max(default_ttl));
@@ -172,33 +172,33 @@ impl Ledger {
     }
 
     #[inline]
-    pub(crate) fn add(&mut self, spot: &Spot<'_>, lease: &Lease) {
+    pub(crate) fn add(&mut self, hashed: &HashedKey<'_>, lease: &Lease) {
         self.note_token(lease.token);
-        let until = word::leased_until(spot.cell());
+        let until = word::leased_until(hashed.cell());
         (self.words).set(until, self.words.get(until).max(millis(lease.reopens())));
-        self.toggle(spot, fingerprint(spot, lease));
+        self.toggle(hashed, fingerprint(hashed, lease));
     }
 
     /// Says whether the cell's time may now be later than its leases need.
     #[inline]
-    pub(crate) fn remove(&mut self, spot: &Spot<'_>, lease: &Lease) -> bool {
-        let until = word::leased_until(spot.cell());
-        if self.toggle(spot, fingerprint(spot, lease)) == 0 {
+    pub(crate) fn remove(&mut self, hashed: &HashedKey<'_>, lease: &Lease) -> bool {
+        let until = word::leased_until(hashed.cell());
+        if self.toggle(hashed, fingerprint(hashed, lease)) == 0 {
             self.words.set(until, 0);
         }
         self.words.get(until) == millis(lease.reopens())
     }
 
     /// Makes room for a lease that replaces another, so that the cell never looks free between.
-    pub(crate) fn toggle_placeholder(&mut self, spot: &Spot<'_>) {
-        self.toggle(spot, VALUE_MASK);
+    pub(crate) fn toggle_placeholder(&mut self, hashed: &HashedKey<'_>) {
+        self.toggle(hashed, VALUE_MASK);
     }
 
     /// Adds to a cell's digest, or takes out again.
     #[inline]
-    fn toggle(&mut self, spot: &Spot<'_>, fingerprint: u64) -> u64 {
-        let digest = self.digest(spot.cell()) ^ fingerprint;
-        self.words.set(word::digest(spot.cell()), digest);
+    fn toggle(&mut self, hashed: &HashedKey<'_>, fingerprint: u64) -> u64 {
+        let digest = self.digest(hashed.cell()) ^ fingerprint;
+        self.words.set(word::digest(hashed.cell()), digest);
         digest
     }
 
@@ -236,10 +236,10 @@ impl Ledger {
     pub(crate) fn check_cell<'a>(
         &self,
         cell: usize,
-        leases: impl Iterator<Item = (&'a Spot<'a>, Lease)>,
+        leases: impl Iterator<Item = (&'a HashedKey<'a>, Lease)>,
     ) {
         let mut digest = 0;
-        for (spot, lease) in leases {
+        for (hashed, lease) in leases {
             let until = self.words.get(word::leased_until(cell));
             assert!(
                 millis(lease.reopens()) <= until,
@@ -249,7 +249,7 @@ impl Ledger {
                 lease.token <= self.ceiling,
                 "{lease:?} is above the ceiling"
             );
-            digest ^= fingerprint(spot, &lease);
+            digest ^= fingerprint(hashed, &lease);
         }
         assert_eq!(self.digest(cell), digest, "the digest of cell {cell}");
     }
@@ -270,6 +270,6 @@ fn millis(instant: Instant) -> u64 {
 }
 
 #[inline]
-fn fingerprint(spot: &Spot<'_>, lease: &Lease) -> u64 {
-    mix(mix(lease.token.0 ^ spot.stable_hash) ^ u64::from(lease.revision)) & VALUE_MASK
+fn fingerprint(hashed: &HashedKey<'_>, lease: &Lease) -> u64 {
+    mix(mix(lease.token.0 ^ hashed.stable_hash) ^ u64::from(lease.revision)) & VALUE_MASK
 }

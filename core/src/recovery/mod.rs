@@ -9,7 +9,7 @@ pub mod gossip;
 mod holdback;
 mod in_force;
 mod ledger;
-mod partitions;
+mod slots;
 mod words;
 
 pub use disk::{Disk, SyncId};
@@ -17,4 +17,4 @@ pub use evidence::Evidence;
 pub use holdback::{Cause, Holdback};
 pub use in_force::{Recovery, Status};
 pub use ledger::Ledger;
-pub use partitions::Partitions;
+pub use slots::Slots;

@@ -1,13 +1,13 @@
 //! A held name and its holders.
 
 use super::packed::Packed;
-use crate::crowd::{Crowd, Load};
+use crate::holders::{Holders, Load};
 use crate::{Hold, Instant, Owner, Token};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Lock<'a> {
     Single(Packed<'a>),
-    Crowd(&'a Crowd),
+    Several(&'a Holders),
 }
 
 impl<'a> Lock<'a> {
@@ -15,7 +15,7 @@ impl<'a> Lock<'a> {
     pub fn name(self) -> &'a [u8] {
         match self {
             Self::Single(packed) => packed.name(),
-            Self::Crowd(crowd) => &crowd.name,
+            Self::Several(holders) => &holders.name,
         }
     }
 
@@ -23,7 +23,7 @@ impl<'a> Lock<'a> {
     pub fn load(self) -> Load {
         match self {
             Self::Single(packed) => Load::one(packed.hold().lease.limit),
-            Self::Crowd(crowd) => crowd.load(),
+            Self::Several(holders) => holders.load(),
         }
     }
 
@@ -31,7 +31,7 @@ impl<'a> Lock<'a> {
     pub fn of(self, owner: Owner<'_>) -> Option<Hold<'a>> {
         match self {
             Self::Single(packed) => Some(packed.hold()).filter(|hold| hold.owner == owner),
-            Self::Crowd(crowd) => crowd.of(owner),
+            Self::Several(holders) => holders.of(owner),
         }
     }
 
@@ -39,7 +39,7 @@ impl<'a> Lock<'a> {
     pub fn with_token(self, token: Token) -> Option<Hold<'a>> {
         match self {
             Self::Single(packed) => Some(packed.hold()).filter(|hold| hold.lease.token == token),
-            Self::Crowd(crowd) => crowd.with_token(token),
+            Self::Several(holders) => holders.with_token(token),
         }
     }
 
@@ -47,14 +47,14 @@ impl<'a> Lock<'a> {
     pub fn first_to_end(self) -> Option<Hold<'a>> {
         match self {
             Self::Single(packed) => Some(packed.hold()),
-            Self::Crowd(crowd) => crowd.first_to_end(),
+            Self::Several(holders) => holders.first_to_end(),
         }
     }
 
     pub fn last_to_end(self) -> Option<Hold<'a>> {
         match self {
             Self::Single(packed) => Some(packed.hold()),
-            Self::Crowd(crowd) => crowd.last_to_end(),
+            Self::Several(holders) => holders.last_to_end(),
         }
     }
 
@@ -67,7 +67,7 @@ impl<'a> Lock<'a> {
     pub fn last_deadline(self) -> Instant {
         match self {
             Self::Single(packed) => packed.hold().lease.deadline,
-            Self::Crowd(crowd) => crowd.last_deadline(),
+            Self::Several(holders) => holders.last_deadline(),
         }
     }
 
@@ -75,23 +75,25 @@ impl<'a> Lock<'a> {
     pub fn reopens(self) -> Instant {
         match self {
             Self::Single(packed) => packed.hold().lease.reopens(),
-            Self::Crowd(crowd) => crowd.reopens(),
+            Self::Several(holders) => holders.reopens(),
         }
     }
 
     /// Oldest first.
     pub fn holds(self) -> impl Iterator<Item = Hold<'a>> {
-        let (single, crowd) = match self {
+        let (single, holders) = match self {
             Self::Single(packed) => (Some(packed.hold()), None),
-            Self::Crowd(crowd) => (None, Some(crowd.holds())),
+            Self::Several(holders) => (None, Some(holders.holds())),
         };
-        single.into_iter().chain(crowd.into_iter().flatten())
+        single.into_iter().chain(holders.into_iter().flatten())
     }
 
     pub fn memory_bytes(self) -> usize {
         match self {
             Self::Single(packed) => packed.size(),
-            Self::Crowd(crowd) => Crowd::BASE_BYTES + crowd.load().count * Crowd::BYTES_PER_HOLDER,
+            Self::Several(holders) => {
+                Holders::BASE_BYTES + holders.load().count * Holders::BYTES_PER_HOLDER
+            }
         }
     }
 }

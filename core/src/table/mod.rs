@@ -1,12 +1,12 @@
 //! Every held lock. Each change also reaches the recovery ledger here, so the two cannot differ.
 //!
-//! Locks have no timers. Each shard knows only a time before which none of its leases ends, and
-//! the sweep looks at a shard once that has passed.
+//! Locks have no timers. Each segment knows only a time before which none of its leases ends, and
+//! the sweep looks at a segment once that has passed.
 
 mod lock;
 mod packed;
 mod run;
-mod shard;
+mod segment;
 mod singles;
 
 use std::cell::Cell;
@@ -17,16 +17,16 @@ use hashbrown::DefaultHashBuilder;
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::lock::Lock;
-use self::shard::{POSITIONS, Shard};
-use crate::bounds::{CELLS, SHARDS, TIGHTENING_STEPS};
+use self::segment::{POSITIONS, Segment};
+use crate::bounds::{CELLS, SEGMENTS, TIGHTENING_STEPS};
 use crate::recovery::Ledger;
 use crate::{Db, Hold, Instant, Key, KeyBuf, Lease};
 
-const CELLS_PER_SHARD: usize = CELLS / SHARDS;
+const CELLS_PER_SEGMENT: usize = CELLS / SEGMENTS;
 
 /// A key with its hashes, computed once per request.
 #[derive(Clone, Debug)]
-pub struct Spot<'a> {
+pub struct HashedKey<'a> {
     pub key: Key<'a>,
     /// The same in every process, since recovery stores and replicates it.
     pub(crate) stable_hash: u64,
@@ -36,15 +36,15 @@ pub struct Spot<'a> {
     free_in: Cell<u64>,
 }
 
-impl Spot<'_> {
+impl HashedKey<'_> {
     #[inline]
     pub(crate) fn cell(&self) -> usize {
         cell_of(self.stable_hash)
     }
 
     #[inline]
-    fn shard(&self) -> usize {
-        self.cell() / CELLS_PER_SHARD
+    fn segment(&self) -> usize {
+        self.cell() / CELLS_PER_SEGMENT
     }
 }
 
@@ -57,7 +57,7 @@ fn cell_of(stable_hash: u64) -> usize {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor(pub u64);
 
-/// Lower bounds for one shard, across databases.
+/// Lower bounds for one segment, across databases.
 #[derive(Clone, Copy)]
 struct Earliest {
     sweep: Instant,
@@ -71,9 +71,9 @@ impl Earliest {
     };
 }
 
-/// The locks of one database. It has no shards until its first lock.
+/// The locks of one database. It has no segments until its first lock.
 #[derive(Default)]
-pub struct Keyspace(Vec<Shard>);
+pub struct Keyspace(Vec<Segment>);
 
 pub struct Table {
     keyspaces: Vec<Keyspace>,
@@ -84,7 +84,7 @@ pub struct Table {
     era: u64,
     next_to_sweep: usize,
     /// Shards in which the ledger may say that leases run for longer than they do.
-    loose: Box<[bool; SHARDS]>,
+    loose: Box<[bool; SEGMENTS]>,
     next_to_tighten: usize,
     pub ledger: Ledger,
 }
@@ -93,12 +93,12 @@ impl Table {
     pub fn new(ledger: Ledger) -> Self {
         Self {
             keyspaces: Vec::new(),
-            earliest: vec![Earliest::NONE; SHARDS],
+            earliest: vec![Earliest::NONE; SEGMENTS],
             hasher: DefaultHashBuilder::default(),
             len: 0,
             era: 1,
             next_to_sweep: 0,
-            loose: Box::new([false; SHARDS]),
+            loose: Box::new([false; SEGMENTS]),
             next_to_tighten: 0,
             ledger,
         }
@@ -109,8 +109,8 @@ impl Table {
     }
 
     #[inline(always)]
-    pub fn spot<'a>(&self, key: Key<'a>) -> Spot<'a> {
-        Spot {
+    pub fn hash_key<'a>(&self, key: Key<'a>) -> HashedKey<'a> {
+        HashedKey {
             key,
             stable_hash: xxh3_64(key.name),
             hash: self.hasher.hash_one(key.name),
@@ -119,66 +119,66 @@ impl Table {
     }
 
     #[inline(always)]
-    pub fn get(&self, spot: &Spot<'_>) -> Option<Lock<'_>> {
-        if spot.free_in.get() == self.era {
+    pub fn get(&self, hashed: &HashedKey<'_>) -> Option<Lock<'_>> {
+        if hashed.free_in.get() == self.era {
             return None;
         }
-        self.look_up(spot)
+        self.look_up(hashed)
     }
 
     #[inline(never)]
-    fn look_up(&self, spot: &Spot<'_>) -> Option<Lock<'_>> {
-        let keyspace = self.keyspaces.get(spot.key.db.0 as usize);
-        let lock = keyspace.and_then(|keyspace| keyspace.0.get(spot.shard())?.get(spot));
+    fn look_up(&self, hashed: &HashedKey<'_>) -> Option<Lock<'_>> {
+        let keyspace = self.keyspaces.get(hashed.key.db.0 as usize);
+        let lock = keyspace.and_then(|keyspace| keyspace.0.get(hashed.segment())?.get(hashed));
         if lock.is_none() {
-            spot.free_in.set(self.era);
+            hashed.free_in.set(self.era);
         }
         lock
     }
 
     /// The lock must have neither this owner nor this token.
     #[inline(always)]
-    pub fn insert(&mut self, spot: &Spot<'_>, hold: Hold<'_>) {
-        self.ledger.add(spot, &hold.lease);
-        let earliest = &mut self.earliest[spot.shard()];
+    pub fn insert(&mut self, hashed: &HashedKey<'_>, hold: Hold<'_>) {
+        self.ledger.add(hashed, &hold.lease);
+        let earliest = &mut self.earliest[hashed.segment()];
         earliest.sweep = earliest.sweep.min(hold.lease.deadline);
         earliest.grant = earliest.grant.min(hold.lease.granted);
-        if self.get(spot).is_some() {
-            return shard_mut(&mut self.keyspaces, spot).join(spot, hold, &self.hasher);
+        if self.get(hashed).is_some() {
+            return segment_mut(&mut self.keyspaces, hashed).join(hashed, hold, &self.hasher);
         }
-        shard_mut(&mut self.keyspaces, spot).start(spot, hold, &self.hasher);
+        segment_mut(&mut self.keyspaces, hashed).start(hashed, hold, &self.hasher);
         self.len += 1;
         self.era += 1;
     }
 
     /// Removes a lease that the lock has, and says whether that was its last.
     #[inline(always)]
-    pub fn remove(&mut self, spot: &Spot<'_>, lease: &Lease) -> bool {
-        self.loose[spot.shard()] |= self.ledger.remove(spot, lease);
-        let shard = shard_mut(&mut self.keyspaces, spot);
-        let was_last = shard.remove(spot, lease.token, &self.hasher);
+    pub fn remove(&mut self, hashed: &HashedKey<'_>, lease: &Lease) -> bool {
+        self.loose[hashed.segment()] |= self.ledger.remove(hashed, lease);
+        let segment = segment_mut(&mut self.keyspaces, hashed);
+        let was_last = segment.remove(hashed, lease.token, &self.hasher);
         if was_last {
             self.len -= 1;
-            spot.free_in.set(self.era);
+            hashed.free_in.set(self.era);
         }
         was_last
     }
 
-    /// Looks at the next shard that is due, and lists its locks that have a lease to end.
+    /// Looks at the next segment that is due, and lists its locks that have a lease to end.
     pub fn sweep(&mut self, now: Instant) -> Option<Vec<KeyBuf>> {
-        let shard =
-            round_from(self.next_to_sweep).find(|&shard| self.earliest[shard].sweep <= now)?;
-        self.next_to_sweep = shard + 1;
+        let segment =
+            round_from(self.next_to_sweep).find(|&segment| self.earliest[segment].sweep <= now)?;
+        self.next_to_sweep = segment + 1;
 
         let (mut overdue, mut first_deadline) = (Vec::new(), Instant::NEVER);
         for (keyspace, db) in self.keyspaces.iter_mut().zip((0..).map(Db)) {
-            if let Some(locks) = keyspace.0.get_mut(shard) {
+            if let Some(locks) = keyspace.0.get_mut(segment) {
                 let first = locks.sweep(now, &mut |name| overdue.push(Key { db, name }.into()));
                 first_deadline = first_deadline.min(first);
             }
         }
         // Not `now`, so that a caller who cannot end them yet is not sent round in circles.
-        self.earliest[shard].sweep = first_deadline.max(Instant(now.0 + 1));
+        self.earliest[segment].sweep = first_deadline.max(Instant(now.0 + 1));
         Some(overdue)
     }
 
@@ -186,40 +186,41 @@ impl Table {
     /// names back for no longer than it must.
     pub fn tighten_ledger(&mut self) {
         let mut steps = 0;
-        for shard in round_from(self.next_to_tighten) {
+        for segment in round_from(self.next_to_tighten) {
             if steps >= TIGHTENING_STEPS {
-                self.next_to_tighten = shard;
+                self.next_to_tighten = segment;
                 return;
             }
-            if !std::mem::take(&mut self.loose[shard]) {
+            if !std::mem::take(&mut self.loose[segment]) {
                 continue;
             }
-            let mut reopenings = [Instant(0); CELLS_PER_SHARD];
-            for (key, lock) in self.shard(shard) {
-                let last = &mut reopenings[cell_of(xxh3_64(key.name)) % CELLS_PER_SHARD];
+            let mut reopenings = [Instant(0); CELLS_PER_SEGMENT];
+            for (key, lock) in self.segment(segment) {
+                let last = &mut reopenings[cell_of(xxh3_64(key.name)) % CELLS_PER_SEGMENT];
                 *last = lock.reopens().max(*last);
                 steps += 1;
             }
             for (offset, last) in reopenings.into_iter().enumerate() {
-                self.ledger.tighten(shard * CELLS_PER_SHARD + offset, last);
+                self.ledger
+                    .tighten(segment * CELLS_PER_SEGMENT + offset, last);
             }
         }
     }
 
     /// The `count` locks held longest, as far as a look at about `steps` locks can tell.
     pub fn oldest(&mut self, count: usize, mut steps: usize) -> Vec<(Instant, KeyBuf)> {
-        let mut shards: Vec<_> = (0..SHARDS).collect();
-        shards.sort_by_key(|&shard| self.earliest[shard].grant);
+        let mut segments: Vec<_> = (0..SEGMENTS).collect();
+        segments.sort_by_key(|&segment| self.earliest[segment].grant);
         let mut oldest: Vec<(Instant, KeyBuf)> = Vec::new();
         let to_beat = |oldest: &[(Instant, KeyBuf)]| {
             (oldest.get(count.saturating_sub(1))).map_or(Instant::NEVER, |last| last.0)
         };
-        for shard in shards {
-            if steps == 0 || to_beat(&oldest) <= self.earliest[shard].grant {
+        for segment in segments {
+            if steps == 0 || to_beat(&oldest) <= self.earliest[segment].grant {
                 break;
             }
             let mut first_grant = Instant::NEVER;
-            for (key, lock) in self.shard(shard) {
+            for (key, lock) in self.segment(segment) {
                 steps = steps.saturating_sub(1);
                 let granted = (lock.holds().next()).map_or(Instant::NEVER, |h| h.lease.granted);
                 first_grant = first_grant.min(granted);
@@ -229,7 +230,7 @@ impl Table {
                     oldest.truncate(count);
                 }
             }
-            self.earliest[shard].grant = first_grant;
+            self.earliest[segment].grant = first_grant;
         }
         oldest
     }
@@ -240,8 +241,8 @@ impl Table {
             .filter(|(_, index)| db.is_none_or(|db| db.0 == *index))
             .map(|(keyspace, _)| std::mem::take(keyspace))
             .collect();
-        let shards = flushed.iter().flat_map(|keyspace| &keyspace.0);
-        let removed: usize = shards.map(Shard::len).sum();
+        let segments = flushed.iter().flat_map(|keyspace| &keyspace.0);
+        let removed: usize = segments.map(Segment::len).sum();
         if removed > 0 {
             self.len -= removed;
             self.recount_ledger();
@@ -253,22 +254,22 @@ impl Table {
     /// the server dies in between.
     fn recount_ledger(&mut self) {
         self.ledger.forget_digests();
-        let shards = self.keyspaces.iter().flat_map(|keyspace| &keyspace.0);
-        for lock in shards.flat_map(Shard::iter) {
-            let spot = self.spot(Key {
+        let segments = self.keyspaces.iter().flat_map(|keyspace| &keyspace.0);
+        for lock in segments.flat_map(Segment::iter) {
+            let hashed = self.hash_key(Key {
                 db: Db(0),
                 name: lock.name(),
             });
             for hold in lock.holds() {
-                self.ledger.add(&spot, &hold.lease);
+                self.ledger.add(&hashed, &hold.lease);
             }
         }
         self.loose.fill(true);
     }
 
     /// A time before which the sweep passes over this name.
-    pub fn next_sweep(&self, spot: &Spot<'_>) -> Instant {
-        self.earliest[spot.shard()].sweep
+    pub fn next_sweep(&self, hashed: &HashedKey<'_>) -> Instant {
+        self.earliest[hashed.segment()].sweep
     }
 
     pub fn swap(&mut self, first: Db, second: Db) {
@@ -286,12 +287,12 @@ impl Table {
         mut work: usize,
         mut visit: impl FnMut(Lock<'a>) -> usize,
     ) -> Option<Cursor> {
-        let shards = &self.keyspaces.get(db.0 as usize)?.0;
-        while let Some(shard) = shards.get((cursor / POSITIONS) as usize) {
+        let segments = &self.keyspaces.get(db.0 as usize)?.0;
+        while let Some(segment) = segments.get((cursor / POSITIONS) as usize) {
             if work == 0 {
                 return Some(Cursor(cursor));
             }
-            let next = shard.scan(cursor as u32, &self.hasher, |lock| {
+            let next = segment.scan(cursor as u32, &self.hasher, |lock| {
                 work = work.saturating_sub(visit(lock));
                 match work {
                     0 => ControlFlow::Break(()),
@@ -304,12 +305,12 @@ impl Table {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Key<'_>, Lock<'_>)> {
-        (0..SHARDS).flat_map(|shard| self.shard(shard))
+        (0..SEGMENTS).flat_map(|segment| self.segment(segment))
     }
 
-    pub fn shard(&self, shard: usize) -> impl Iterator<Item = (Key<'_>, Lock<'_>)> {
+    pub fn segment(&self, segment: usize) -> impl Iterator<Item = (Key<'_>, Lock<'_>)> {
         (self.keyspaces.iter().zip(0..)).flat_map(move |(keyspace, index)| {
-            (keyspace.0.get(shard).into_iter().flat_map(Shard::iter)).map(move |lock| {
+            (keyspace.0.get(segment).into_iter().flat_map(Segment::iter)).map(move |lock| {
                 let (db, name) = (Db(index), lock.name());
                 (Key { db, name }, lock)
             })
@@ -317,9 +318,9 @@ impl Table {
     }
 }
 
-/// Every shard once, starting at `first`.
+/// Every segment once, starting at `first`.
 fn round_from(first: usize) -> impl Iterator<Item = usize> {
-    (first..SHARDS).chain(0..first)
+    (first..SEGMENTS).chain(0..first)
 }
 
 fn reach(keyspaces: &mut Vec<Keyspace>, db: Db) -> &mut Keyspace {
@@ -331,15 +332,17 @@ fn reach(keyspaces: &mut Vec<Keyspace>, db: Db) -> &mut Keyspace {
 }
 
 #[inline(always)]
-fn shard_mut<'a>(keyspaces: &'a mut Vec<Keyspace>, spot: &Spot<'_>) -> &'a mut Shard {
-    let db = spot.key.db;
+fn segment_mut<'a>(keyspaces: &'a mut Vec<Keyspace>, hashed: &HashedKey<'_>) -> &'a mut Segment {
+    let db = hashed.key.db;
     if (keyspaces.get(db.0 as usize)).is_none_or(|keyspace| keyspace.0.is_empty()) {
-        add_shards(keyspaces, db);
+        add_segments(keyspaces, db);
     }
-    &mut keyspaces[db.0 as usize].0[spot.shard()]
+    &mut keyspaces[db.0 as usize].0[hashed.segment()]
 }
 
 #[cold]
-fn add_shards(keyspaces: &mut Vec<Keyspace>, db: Db) {
-    reach(keyspaces, db).0.resize_with(SHARDS, Shard::default);
+fn add_segments(keyspaces: &mut Vec<Keyspace>, db: Db) {
+    reach(keyspaces, db)
+        .0
+        .resize_with(SEGMENTS, Segment::default);
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::waiter::Kind;
 use super::{Place, WaiterId};
-use crate::crowd::Occupants;
+use crate::holders::Occupants;
 use crate::{Bytes, Instant, KeyBuf, Limit, Owner};
 
 #[derive(Debug)]

@@ -8,7 +8,7 @@ use std::hash::BuildHasher;
 use hashbrown::{DefaultHashBuilder, HashTable};
 
 use super::Queue;
-use crate::bounds::SHARDS;
+use crate::bounds::SEGMENTS;
 use crate::{Key, KeyBuf};
 
 /// It keeps the hash, so that doubling reads no names.
@@ -23,7 +23,7 @@ pub struct Queues {
 impl Default for Queues {
     fn default() -> Self {
         Self {
-            tables: (0..SHARDS).map(|_| HashTable::new()).collect(),
+            tables: (0..SEGMENTS).map(|_| HashTable::new()).collect(),
             len: 0,
             hasher: DefaultHashBuilder::default(),
         }
@@ -43,7 +43,7 @@ impl Queues {
     #[inline]
     fn locate(&self, key: Key<'_>) -> (u64, usize) {
         let hash = self.hasher.hash_one(key);
-        (hash, (hash >> 32) as usize % SHARDS)
+        (hash, (hash >> 32) as usize % SEGMENTS)
     }
 
     pub fn get(&self, key: Key<'_>) -> Option<&Queue> {

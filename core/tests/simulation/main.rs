@@ -130,7 +130,7 @@ impl World {
             let (owner, priority) = (Owner(&[owner as u8]), ask.priority);
             self.primary.acquire(
                 now,
-                &self.primary.spots(Db(0), names),
+                &self.primary.hash_keys(Db(0), names),
                 &Request {
                     owner,
                     ttl,
@@ -200,17 +200,18 @@ impl World {
         let (primary, out) = (&mut self.primary, &mut self.out);
         let is_held = with_names(&names, |names| match self.rng.random_range(0..4) {
             0 => primary
-                .check(now, &primary.spot(key(names[0])), token)
+                .check(now, &primary.hash_key(key(names[0])), token)
                 .is_ok(),
             1 if believes || !self.has_failed => {
-                let renewed = primary.renew(now, &primary.spots(Db(0), names), holder, None, out);
+                let renewed =
+                    primary.renew(now, &primary.hash_keys(Db(0), names), holder, None, out);
                 renewed
                     .map(|grant| self.auditor.renewed(now.0, token.0, (now + grant.ttl).0))
                     .is_ok()
             }
             _ => {
                 self.auditor.released(token.0);
-                primary.release(now, &primary.spots(Db(0), names), holder, out) == Ok(true)
+                primary.release(now, &primary.hash_keys(Db(0), names), holder, out) == Ok(true)
             }
         });
         assert!(
@@ -359,8 +360,8 @@ fn the_invariants_catch_a_ledger_that_has_lost_a_lease() {
     support::acquire(&mut engine, START, "x", 100);
     *engine.ledger() = Ledger::new(BOOT);
     support::acquire(&mut engine, START, "y", 100);
-    let (spots, out) = ([engine.spot(key(b"x"))], &mut Effects::at(START));
-    engine.revoke(START, &spots, (Token(START.0), Ending::Revoked), out);
+    let (hashed_keys, out) = ([engine.hash_key(key(b"x"))], &mut Effects::at(START));
+    engine.revoke(START, &hashed_keys, (Token(START.0), Ending::Revoked), out);
     engine.check_invariants(START, [key(b"x"), key(b"y")]);
 }
 

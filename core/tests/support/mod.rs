@@ -49,7 +49,7 @@ impl Effects {
         while engine.next_due() <= now {
             while engine.time_out_one(now, self) {}
             while let Some(woken) = engine.pop_woken(now) {
-                engine.settle(now, woken.as_key(), self);
+                engine.expire_and_serve(now, woken.as_key(), self);
             }
         }
     }
@@ -57,7 +57,7 @@ impl Effects {
     pub fn sweep<P: Policy>(&mut self, engine: &mut Engine<P>) {
         while let Some(overdue) = engine.sweep(self.now) {
             for key in overdue {
-                engine.settle(self.now, key.as_key(), self);
+                engine.expire_and_serve(self.now, key.as_key(), self);
             }
         }
     }
@@ -100,8 +100,8 @@ pub fn acquire(
         limit: Limit::EXCLUSIVE,
         priority: 0,
     };
-    let spots = [engine.spot(key(name.as_bytes()))];
-    match engine.acquire(now, &spots, &request, &mut Effects::at(now)) {
+    let hashed_keys = [engine.hash_key(key(name.as_bytes()))];
+    match engine.acquire(now, &hashed_keys, &request, &mut Effects::at(now)) {
         Ok(Acquired::Granted(grant)) => Some(grant.token),
         _ => None,
     }

@@ -5,15 +5,15 @@
 
 #[path = "../../../module/src/commands/error.rs"]
 mod error;
-#[path = "../../../module/src/commands/words.rs"]
-mod words;
+#[path = "../../../module/src/commands/parser.rs"]
+mod parser;
 
 use std::collections::BTreeSet;
 
 use error::Error;
 use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, SET_NAMES, TOKENS};
 use fencepost_core::{Limit, Millis, Patience};
-use words::Words;
+use parser::Parser;
 
 fn number(word: &[u8]) -> u64 {
     let text = str::from_utf8(word).expect("digits");
@@ -21,13 +21,13 @@ fn number(word: &[u8]) -> u64 {
 }
 
 fn check_token(args: &[&[u8]]) -> Result<(), Error> {
-    let token = Words(args).token()?;
+    let token = Parser(args).token()?;
     assert!(token.0 == number(args[0]) && token.0 < TOKENS);
     Ok(())
 }
 
 fn check_set(args: &[&[u8]]) -> Result<(), Error> {
-    let mut words = Words(args);
+    let mut words = Parser(args);
     let names = words
         .names()?
         .inspect(|(name, word)| assert_eq!(name, word));

@@ -2,7 +2,7 @@
 
 use fencepost_core::policy::{Ending, Policy};
 use fencepost_host::limits::{self, StepFuel};
-use fencepost_host::{Admission, Lineup, Policies, Slot, Sources};
+use fencepost_host::{Admission, Lineup, Policies, PolicySlot, Sources};
 
 use crate::*;
 
@@ -98,7 +98,7 @@ fn a_shadow_sits_out_the_rest_of_a_large_request() {
         assert!((0..1024).all(|_| policies.on_acquire(&facts).is_ok()));
 
         let comparison = policies.comparison().unwrap().clone();
-        let shadow = policies.get(Slot::Shadow).unwrap();
+        let shadow = policies.get(PolicySlot::Shadow).unwrap();
         let total = spent(shadow) + comparison.differences * limits::DIFFERENCE_COST;
         assert!((allowed().shadow..allowed().shadow + 10_000).contains(&total));
         assert_eq!(comparison.decisions + shadow.stats().skipped, 1024);
@@ -161,6 +161,6 @@ fn a_stored_policy_may_exceed_the_limits_of_a_new_one() {
         };
         let mut policies = Policies::default();
         drop(policies.replace(Lineup::load(stored, Vec::new())));
-        assert_eq!(policies.failure(Slot::Active), None);
+        assert_eq!(policies.failure(PolicySlot::Active), None);
     }
 }

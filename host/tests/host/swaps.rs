@@ -1,7 +1,7 @@
 //! The three slots, the shadow's comparison, and the stored form.
 
 use fencepost_core::policy::Policy;
-use fencepost_host::{Lineup, LoadError, NoSuchPolicy, Policies, Slot, Sources};
+use fencepost_host::{Lineup, LoadError, NoSuchPolicy, Policies, PolicySlot, Sources};
 use rand::prelude::*;
 
 use crate::*;
@@ -20,7 +20,7 @@ fn slots(policies: &Policies) -> [u32; 3] {
             .ttl
             .0
     };
-    Slot::ALL.map(|slot| policies.get(slot).map_or(0, ttl))
+    PolicySlot::ALL.map(|slot| policies.get(slot).map_or(0, ttl))
 }
 
 #[test]
@@ -28,11 +28,11 @@ fn swaps_move_policies_between_slots() {
     let mut policies = Policies::default();
     assert_eq!(
         policies.rollback().err(),
-        Some(NoSuchPolicy::Empty(Slot::Previous))
+        Some(NoSuchPolicy::Empty(PolicySlot::Previous))
     );
     assert_eq!(
         policies.promote().err(),
-        Some(NoSuchPolicy::Empty(Slot::Shadow))
+        Some(NoSuchPolicy::Empty(PolicySlot::Shadow))
     );
 
     type Swap = fn(&mut Policies);
@@ -129,7 +129,7 @@ fn a_damaged_stored_form_is_an_error_or_a_checked_policy() {
         if let Ok(sources) = Sources::decode(&bytes) {
             drop(policies.replace(Lineup::load(sources, Vec::new())));
         }
-        refused += u32::from(policies.get(Slot::Active).is_none());
+        refused += u32::from(policies.get(PolicySlot::Active).is_none());
         let offer = policies.on_acquire(&facts("ACQUIRE report:1 o"));
         assert!(offer.is_err() || offer.unwrap().ttl <= SETTING.max_ttl);
     }
@@ -153,7 +153,7 @@ fn a_stored_policy_that_does_not_load_is_kept_and_affects_no_other() {
     drop(policies.replace(Lineup::load(sources.clone(), Vec::new())));
     assert!(matches!(
         policies.rollback(),
-        Err(NoSuchPolicy::Unloadable(Slot::Previous, _))
+        Err(NoSuchPolicy::Unloadable(PolicySlot::Previous, _))
     ));
     assert_eq!(slots(&policies), [1, 0, 0]);
     assert_eq!(policies.sources(), sources);
@@ -165,6 +165,6 @@ fn a_stored_policy_that_does_not_load_is_kept_and_affects_no_other() {
     assert_eq!(slots(&policies), [0, 0, 0]);
     assert_eq!(policies.sources(), sources);
     drop(policies.install(granting(2)));
-    assert_eq!(policies.failure(Slot::Active), None);
+    assert_eq!(policies.failure(PolicySlot::Active), None);
     assert_eq!(policies.sources().previous, sources.active);
 }

@@ -3,7 +3,7 @@
 use fencepost_core::Revocation;
 use fencepost_core::bounds::CLOCK_SKEW;
 
-use super::words::Words;
+use super::parser::Parser;
 use super::{Call, Error, Outcome};
 use crate::clock::with_wall;
 use crate::ffi::{self, Reply};
@@ -12,7 +12,7 @@ use crate::settings;
 use crate::slots::Shard;
 
 pub fn purge(node: &mut Node, Call { ctx, args, .. }: Call<'_>) -> Outcome {
-    let pattern = Words(args).pattern()?;
+    let pattern = Parser(args).pattern()?;
     node.require_primary()?;
     if !ctx.may_block() {
         return Err(Error::new(
@@ -63,7 +63,7 @@ pub fn recovery_help(_: &mut Node, _: Call<'_>) -> Outcome {
 }
 
 pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
-    let confirmations = &node.site.callers.confirmations;
+    let confirmations = &node.outputs.callers.confirmations;
     let (online, in_sync) = (
         confirmations.replicas.online(),
         confirmations.replicas.in_sync(),
@@ -148,11 +148,11 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
         ),
     );
     find(
-        node.site.keys.evictions > 0,
+        node.outputs.keys.evictions > 0,
         format!(
             "Lock keys have been evicted {} times. The locks held, but it costs time and replication traffic. \
          Raise maxmemory, or set maxmemory-policy to noeviction or a volatile one.",
-            node.site.keys.evictions
+            node.outputs.keys.evictions
         ),
     );
     find(

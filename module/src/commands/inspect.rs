@@ -4,7 +4,7 @@ use fencepost_core::bounds::{LOG_ENTRIES, PAGE_LOCKS, RANKED_NAMES};
 use fencepost_core::insight::{Blocker, Event, Link, RankBy, WaiterView};
 use fencepost_core::{Cursor, Hold, Key, Millis, Pattern};
 
-use super::words::{Words, once};
+use super::parser::{Parser, once};
 use super::{Call, Error, Outcome};
 use crate::clock::with_wall;
 use crate::ffi::{Reply, Str};
@@ -28,7 +28,7 @@ fn list<T>(items: impl IntoIterator<Item = T>, reply: impl FnMut(T) -> Reply) ->
 pub fn info(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
     let key = Key {
         db: ctx.db(),
-        name: Words(args).name()?,
+        name: Parser(args).name()?,
     };
     let missing = if node.is_primary {
         Missing::Deleted
@@ -92,20 +92,20 @@ fn link(Link { name, blocker }: Link<'_>) -> Reply {
 }
 
 /// More than is kept may be asked for.
-fn read_count<'a>(words: &mut Words<'a, Str<'a>>, kept: usize) -> Result<usize, Error> {
-    Ok((words.integer("COUNT", 1..=i64::MAX)? as usize).min(kept))
+fn read_count<'a>(parser: &mut Parser<'a, Str<'a>>, kept: usize) -> Result<usize, Error> {
+    Ok((parser.integer("COUNT", 1..=i64::MAX)? as usize).min(kept))
 }
 
 pub fn page(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
-    let (mut words, mut pattern, mut most) = (Words(args), None, None);
-    let cursor = Cursor(words.integer("cursor", 0..=i64::MAX)? as u64);
-    while !words.0.is_empty() {
-        if words.keyword("COUNT") {
-            once(&mut most, read_count(&mut words, PAGE_LOCKS)?, "COUNT")?;
-        } else if words.keyword("MATCH") {
-            once(&mut pattern, words.pattern()?, "MATCH")?;
+    let (mut parser, mut pattern, mut most) = (Parser(args), None, None);
+    let cursor = Cursor(parser.integer("cursor", 0..=i64::MAX)? as u64);
+    while !parser.0.is_empty() {
+        if parser.keyword("COUNT") {
+            once(&mut most, read_count(&mut parser, PAGE_LOCKS)?, "COUNT")?;
+        } else if parser.keyword("MATCH") {
+            once(&mut pattern, parser.pattern()?, "MATCH")?;
         } else {
-            words.end()?;
+            parser.end()?;
         }
     }
     let (page, pattern) = (
@@ -131,17 +131,17 @@ pub fn page(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
 }
 
 pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {
-    let (mut words, mut by, mut most) = (Words(call.args), None, None);
-    while !words.0.is_empty() {
-        if words.keyword("COUNT") {
-            once(&mut most, read_count(&mut words, RANKED_NAMES)?, "COUNT")?;
-        } else if words.keyword("BY") {
+    let (mut parser, mut by, mut most) = (Parser(call.args), None, None);
+    while !parser.0.is_empty() {
+        if parser.keyword("COUNT") {
+            once(&mut most, read_count(&mut parser, RANKED_NAMES)?, "COUNT")?;
+        } else if parser.keyword("BY") {
             let measures = [
                 ("waiters", RankBy::Waiters),
                 ("wait", RankBy::Wait),
                 ("hold", RankBy::Hold),
             ];
-            let measure = measures.into_iter().find(|(word, _)| words.keyword(word));
+            let measure = measures.into_iter().find(|(word, _)| parser.keyword(word));
             once(
                 &mut by,
                 measure
@@ -150,7 +150,7 @@ pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {
                 "BY",
             )?;
         } else {
-            words.end()?;
+            parser.end()?;
         }
     }
     let ranks = node.engine.top(
@@ -171,12 +171,12 @@ pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {
 }
 
 pub fn log(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(call.args);
-    let most = words
+    let mut parser = Parser(call.args);
+    let most = parser
         .keyword("COUNT")
-        .then(|| read_count(&mut words, LOG_ENTRIES))
+        .then(|| read_count(&mut parser, LOG_ENTRIES))
         .transpose()?;
-    words.end()?;
+    parser.end()?;
     let wall_us = with_wall(call.now).wall_us;
     Ok(list(
         node.engine
@@ -207,7 +207,7 @@ impl Node {
     }
 
     pub fn info_fields(&self) -> Vec<(&'static str, String)> {
-        let (insight, confirmations) = (&self.engine.insight, &self.site.callers.confirmations);
+        let (insight, confirmations) = (&self.engine.insight, &self.outputs.callers.confirmations);
         let recovery = self.recovery_status();
         let numbers = [
             ("locks", self.engine.lock_count() as u64),
@@ -222,7 +222,7 @@ impl Node {
             ("denials", insight.count(Event::Denied)),
             ("faults", insight.count(Event::Fault)),
             ("unconfirmed", confirmations.failures),
-            ("evictions", self.site.keys.evictions),
+            ("evictions", self.outputs.keys.evictions),
             ("wait_p50_us", insight.waits.quantile_us(0.5)),
             ("wait_p99_us", insight.waits.quantile_us(0.99)),
             ("wait_max_us", insight.waits.quantile_us(1.0)),

@@ -2,12 +2,12 @@
 
 use fencepost_core::policy::Ending;
 use fencepost_core::{
-    Acquired, Answer, Engine, Grant, Instant, Key, Loss, Owner, Patience, Refusal, Spot,
+    Acquired, Answer, Engine, Grant, HashedKey, Instant, Key, Loss, Owner, Patience, Refusal,
 };
 use fencepost_host::Policies;
 use smallvec::SmallVec;
 
-use super::words::Words;
+use super::parser::Parser;
 use super::{Call, Error, Outcome};
 use crate::callers::grant_reply;
 use crate::confirm::{Untold, awaited_sync, unsynced};
@@ -17,7 +17,7 @@ use crate::keys::Missing;
 use crate::node::Node;
 use crate::slots::slot_of;
 
-type Args<'a> = Words<'a, Str<'a>>;
+type Args<'a> = Parser<'a, Str<'a>>;
 
 /// Reads a command's one name and opens its key. `body` is the rest of the command.
 #[inline(always)]
@@ -26,13 +26,13 @@ pub fn on_name<'a>(
     call: Call<'a>,
     body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Args<'a>) -> Outcome,
 ) -> Outcome {
-    let mut words = Words(call.args);
-    let (db, name) = (call.ctx.db(), words.name()?);
+    let mut parser = Parser(call.args);
+    let (db, name) = (call.ctx.db(), parser.name()?);
     node.require_primary()?;
-    let spots = [node.engine.spot(Key { db, name })];
+    let hashed_keys = [node.engine.hash_key(Key { db, name })];
     let mut keys = [Opened::new(call.ctx, call.args[0])];
-    let names = node.bring_into_step(call.now, &spots, &mut keys);
-    body(node, call, names, words)
+    let names = node.bring_into_step(call.now, &hashed_keys, &mut keys);
+    body(node, call, names, parser)
 }
 
 #[inline(always)]
@@ -41,8 +41,8 @@ pub fn on_set<'a>(
     call: Call<'a>,
     body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Args<'a>) -> Outcome,
 ) -> Outcome {
-    let mut words = Words(call.args);
-    let (db, sorted) = (call.ctx.db(), words.names()?);
+    let mut parser = Parser(call.args);
+    let (db, sorted) = (call.ctx.db(), parser.names()?);
     node.require_primary()?;
     let is_routed_in_part = sorted.len() > 1 && call.ctx.flags().in_cluster();
     // Before any is opened: inside a keyed command, another slot's key cannot be.
@@ -51,10 +51,10 @@ pub fn on_set<'a>(
             "CROSSSLOT Keys in request don't hash to the same slot".into(),
         ));
     }
-    let mut spots = SmallVec::<[_; 4]>::with_capacity(sorted.len());
+    let mut hashed_keys = SmallVec::<[_; 4]>::with_capacity(sorted.len());
     let mut keys = SmallVec::<[_; 4]>::with_capacity(sorted.len());
     for (name, word) in sorted {
-        spots.push(node.engine.spot(Key { db, name }));
+        hashed_keys.push(node.engine.hash_key(Key { db, name }));
         keys.push(Opened::new(call.ctx, word));
     }
     if is_routed_in_part
@@ -62,16 +62,16 @@ pub fn on_set<'a>(
             .iter()
             .any(|it| matches!(it.key.content(), Content::Nothing))
     {
-        require_whole_slot(call.ctx, &spots)?;
+        require_whole_slot(call.ctx, &hashed_keys)?;
     }
-    let names = node.bring_into_step(call.now, &spots, &mut keys);
-    body(node, call, names, words)
+    let names = node.bring_into_step(call.now, &hashed_keys, &mut keys);
+    body(node, call, names, parser)
 }
 
 /// The server may have routed a set by its first name alone. During a slot move, that name can be
 /// here while another is held on the other node, and the set would give it a second holder.
-fn require_whole_slot(ctx: Ctx<'_>, spots: &[Spot<'_>]) -> Result<(), Error> {
-    let names: Vec<_> = spots.iter().map(|spot| spot.key.name).collect();
+fn require_whole_slot(ctx: Ctx<'_>, hashed_keys: &[HashedKey<'_>]) -> Result<(), Error> {
+    let names: Vec<_> = hashed_keys.iter().map(|hashed| hashed.key.name).collect();
     let refusal =
         "TRYAGAIN the server refuses these names together, as it does while their slot moves";
     ctx.probe(&names).map_err(|_| Error(refusal.into()))
@@ -89,16 +89,16 @@ impl Node {
     fn bring_into_step<'a, 'k>(
         &mut self,
         now: Instant,
-        spots: &'a [Spot<'a>],
+        hashed_keys: &'a [HashedKey<'a>],
         keys: &'a mut [Opened<'k>],
     ) -> Names<'a, 'k> {
-        for (spot, opened) in spots.iter().zip(&mut *keys) {
-            match self.reconcile(now, spot, &mut opened.key, Missing::Deleted) {
+        for (hashed, opened) in hashed_keys.iter().zip(&mut *keys) {
+            match self.reconcile(now, hashed, &mut opened.key, Missing::Deleted) {
                 Ok(exists) => opened.exists = exists,
                 Err(_) => opened.is_other_type = true,
             }
         }
-        Names { spots, keys }
+        Names { hashed_keys, keys }
     }
 
     /// Runs `decide` and its effects.
@@ -106,7 +106,7 @@ impl Node {
     /// A key of another type is an error, unless `decide` is about an earlier grant: its holder
     /// must learn of the loss, and may still release the rest of its set.
     #[inline(always)]
-    fn decide<'k, T>(
+    fn with_effects<'k, T>(
         &mut self,
         Call { ctx, now, .. }: Call<'k>,
         names: Names<'_, 'k>,
@@ -117,7 +117,7 @@ impl Node {
         if has_other_type && about == About::Name {
             return Err(Refusal::WrongType);
         }
-        let mut effects = Effects::in_command(ctx, &mut self.site, now, names);
+        let mut effects = Effects::in_command(ctx, &mut self.outputs, now, names);
         let decided = decide(&mut self.engine, &mut effects);
         match decided {
             Err(Refusal::NotHeld(Loss::Unknown)) if has_other_type => Err(Refusal::WrongType),
@@ -137,7 +137,7 @@ impl Node {
         if awaited_sync(&grant).is_some_and(|sync| self.hurry_sync(call, sync)) {
             grant.awaits = None;
         }
-        let confirmations = &mut self.site.callers.confirmations;
+        let confirmations = &mut self.outputs.callers.confirmations;
         if confirmations.must_wait(&grant)
             && let Some(client) = call.ctx.block()
         {
@@ -148,7 +148,7 @@ impl Node {
             confirmations.failures += 1;
             if grant.is_new {
                 confirmations.withdraw_soon(untold());
-                self.chores.do_soon();
+                self.background.do_soon();
             }
             return Err(Error(unsynced(self.recovery_file.problem())));
         }
@@ -168,17 +168,17 @@ pub fn acquire<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    words: Args<'a>,
+    parser: Args<'a>,
 ) -> Outcome {
     let Call { ctx, now, .. } = call;
-    let mut request = words.request()?;
+    let mut request = parser.request()?;
     node.require_policies_in_force()?;
-    let spots = names.spots;
+    let hashed_keys = names.hashed_keys;
     if matches!(request.patience, Patience::Wait(_)) && !ctx.may_block() {
         request.patience = Patience::Try;
     }
     // Redis counts an evicted key as memory freed, but a lock's comes back.
-    if !node.site.keys.evicted.is_empty()
+    if !node.outputs.keys.evicted.is_empty()
         && ctx.flags().is_out_of_memory()
         && node.has_only_locks(ctx, ctx.db())
     {
@@ -186,33 +186,33 @@ pub fn acquire<'a>(
             "OOM command not allowed when held locks fill 'maxmemory'.".into(),
         ));
     }
-    let acquired = node.decide(
+    let acquired = node.with_effects(
         call,
         names,
         About::Name,
         #[inline(always)]
-        |engine, effects| engine.acquire(now, spots, &request, effects),
+        |engine, effects| engine.acquire(now, hashed_keys, &request, effects),
     )?;
     match acquired {
         Acquired::Granted(grant) => {
-            let untold = || untold(grant, spots, request.owner);
+            let untold = || untold(grant, hashed_keys, request.owner);
             node.tell(call, grant, grant_reply(grant, now), untold)
         }
         Acquired::NotGranted => Ok(Reply::Nil),
         Acquired::Waiting(waiter) => {
             let client = ctx.block().expect("only a client that may block waits");
-            let caller = node.site.callers.park(client, waiter, now);
+            let caller = node.outputs.callers.park(client, waiter, now);
             if let Some(displaced) = node.engine.attach(waiter, caller) {
-                node.site.callers.answer(displaced, Answer::NotGranted);
+                node.outputs.callers.answer(displaced, Answer::NotGranted);
             }
             Ok(Reply::Later)
         }
     }
 }
 
-fn untold(grant: Grant, spots: &[Spot<'_>], owner: Owner<'_>) -> Untold {
-    let names = spots.iter().map(|spot| spot.key.name.into());
-    Untold::new(grant.token, spots[0].key.db, names.collect(), owner)
+fn untold(grant: Grant, hashed_keys: &[HashedKey<'_>], owner: Owner<'_>) -> Untold {
+    let names = hashed_keys.iter().map(|hashed| hashed.key.name.into());
+    Untold::new(grant.token, hashed_keys[0].key.db, names.collect(), owner)
 }
 
 #[inline(always)]
@@ -220,21 +220,21 @@ pub fn renew<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Args<'a>,
+    mut parser: Args<'a>,
 ) -> Outcome {
-    let (spots, owner, token) = (names.spots, words.owner()?, words.token()?);
-    let ttl = words
+    let (hashed_keys, owner, token) = (names.hashed_keys, parser.owner()?, parser.token()?);
+    let ttl = parser
         .keyword("TTL")
-        .then(|| words.millis("TTL", 1))
+        .then(|| parser.millis("TTL", 1))
         .transpose()?;
-    words.end()?;
+    parser.end()?;
     node.require_policies_in_force()?;
-    let grant = node.decide(call, names, About::Grant, |engine, effects| {
-        engine.renew(call.now, spots, (owner, token), ttl, effects)
+    let grant = node.with_effects(call, names, About::Grant, |engine, effects| {
+        engine.renew(call.now, hashed_keys, (owner, token), ttl, effects)
     })?;
-    node.site.callers.confirmations.told(token);
+    node.outputs.callers.confirmations.told(token);
     let left = Reply::Integer(grant.ttl.0.into());
-    node.tell(call, grant, left, || untold(grant, spots, owner))
+    node.tell(call, grant, left, || untold(grant, hashed_keys, owner))
 }
 
 #[inline(always)]
@@ -242,16 +242,16 @@ pub fn release<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Args<'a>,
+    mut parser: Args<'a>,
 ) -> Outcome {
-    let (spots, owner, token) = (names.spots, words.owner()?, words.token()?);
-    words.end()?;
-    let released = node.decide(
+    let (hashed_keys, owner, token) = (names.hashed_keys, parser.owner()?, parser.token()?);
+    parser.end()?;
+    let released = node.with_effects(
         call,
         names,
         About::Grant,
         #[inline(always)]
-        |engine, effects| engine.release(call.now, spots, (owner, token), effects),
+        |engine, effects| engine.release(call.now, hashed_keys, (owner, token), effects),
     )?;
     Ok(Reply::Integer(released.into()))
 }
@@ -261,14 +261,14 @@ pub fn cancel<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Args<'a>,
+    mut parser: Args<'a>,
 ) -> Outcome {
-    let (key, owner) = (names.spots[0].key, words.owner()?);
-    let token = node.decide(call, names, About::Name, |engine, effects| {
+    let (key, owner) = (names.hashed_keys[0].key, parser.owner()?);
+    let token = node.with_effects(call, names, About::Name, |engine, effects| {
         Ok(engine.cancel(call.now, key, owner, effects))
     })?;
     Ok(token.map_or(Reply::Nil, |token| {
-        node.site.callers.confirmations.told(token);
+        node.outputs.callers.confirmations.told(token);
         Reply::Integer(token.0)
     }))
 }
@@ -278,13 +278,13 @@ pub fn check<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Args<'a>,
+    mut parser: Args<'a>,
 ) -> Outcome {
-    let (spot, token) = (&names.spots[0], words.token()?);
-    let left = node.decide(call, names, About::Grant, |engine, _| {
-        engine.check(call.now, spot, token)
+    let (hashed, token) = (&names.hashed_keys[0], parser.token()?);
+    let left = node.with_effects(call, names, About::Grant, |engine, _| {
+        engine.check(call.now, hashed, token)
     })?;
-    node.site.callers.confirmations.told(token);
+    node.outputs.callers.confirmations.told(token);
     Ok(Reply::Integer(left.0.into()))
 }
 
@@ -293,11 +293,11 @@ pub fn revoke<'a>(
     node: &mut Node,
     call: Call<'a>,
     names: Names<'_, 'a>,
-    mut words: Args<'a>,
+    mut parser: Args<'a>,
 ) -> Outcome {
-    let (spots, token) = (names.spots, words.token()?);
-    let revoked = node.decide(call, names, About::Name, |engine, effects| {
-        Ok(engine.revoke(call.now, spots, (token, Ending::Revoked), effects))
+    let (hashed_keys, token) = (names.hashed_keys, parser.token()?);
+    let revoked = node.with_effects(call, names, About::Name, |engine, effects| {
+        Ok(engine.revoke(call.now, hashed_keys, (token, Ending::Revoked), effects))
     })?;
     Ok(Reply::Integer(revoked.into()))
 }

@@ -5,8 +5,8 @@ mod error;
 mod inspect;
 mod internal;
 mod lock;
+pub mod parser;
 mod table;
-pub mod words;
 
 use std::ffi::CStr;
 

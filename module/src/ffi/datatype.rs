@@ -1,4 +1,4 @@
-//! The module's data type. A value is the one shared marker address, or a boxed [`Parcel`].
+//! The module's data type. A value is the one shared marker address, or a boxed [`LoadedLock`].
 
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use fencepost_core::{Db, Key};
 use redis_module::raw;
 
-use super::callbacks::{Parcel, callbacks};
+use super::callbacks::{LoadedLock, callbacks};
 use super::{ERR, Locked, OK, Setup, Str, guarded, warn};
 
 /// Nine characters, as Redis requires.
@@ -69,7 +69,7 @@ pub(super) fn new_marker() -> *mut c_void {
 /// # Safety
 /// The value must be of this type, and live for `'a`.
 #[inline]
-pub(super) unsafe fn parcel<'a>(value: *const c_void) -> Option<&'a Parcel> {
+pub(super) unsafe fn loaded<'a>(value: *const c_void) -> Option<&'a LoadedLock> {
     // SAFETY: whatever is not the marker came from `rdb_load`'s box.
     (value != (&raw const MARKER).cast()).then(|| unsafe { &*value.cast() })
 }
@@ -80,8 +80,8 @@ pub(super) unsafe extern "C" fn free(value: *mut c_void) {
     FREED_VALUES.fetch_add(1, Relaxed);
     // SAFETY: as the caller promises.
     unsafe {
-        if parcel(value).is_some() {
-            drop(Box::from_raw(value.cast::<Parcel>()));
+        if loaded(value).is_some() {
+            drop(Box::from_raw(value.cast::<LoadedLock>()));
         }
     }
 }
@@ -155,23 +155,23 @@ unsafe extern "C" fn rdb_load(io: *mut raw::RedisModuleIO, encoding: c_int) -> *
     // SAFETY: Redis lends the stream for this call.
     let input = unsafe { Input::lent(io) };
     let load = || {
-        let parcel = check_encoding(encoding).and_then(|()| (callbacks().load_lock)(&input));
-        parcel
+        let loaded = check_encoding(encoding).and_then(|()| (callbacks().load_lock)(&input));
+        loaded
             .inspect_err(|error| warn(&format!("refused a stored lock: {error}")))
             .ok()
     };
     guarded(load)
         .flatten()
-        .map_or(std::ptr::null_mut(), |parcel| {
+        .map_or(std::ptr::null_mut(), |loaded| {
             count_new_value();
-            Box::into_raw(Box::new(parcel)).cast()
+            Box::into_raw(Box::new(loaded)).cast()
         })
 }
 
 unsafe extern "C" fn rdb_save(io: *mut raw::RedisModuleIO, value: *mut c_void) {
     // SAFETY: Redis lends the stream and a value of this type.
     guarded(|| unsafe {
-        let record = (callbacks().copy_lock)(Locked::assume(), key_in(io), parcel(value));
+        let record = (callbacks().copy_lock)(Locked::assume(), key_in(io), loaded(value));
         write(io, &record);
     });
 }
@@ -184,7 +184,7 @@ unsafe extern "C" fn aof_rewrite(
     // SAFETY: Redis lends the stream, the name and a value of this type. "sb" takes a string, and
     // a buffer and its length.
     guarded(|| unsafe {
-        let record = (callbacks().copy_lock)(Locked::assume(), key_in(io), parcel(value));
+        let record = (callbacks().copy_lock)(Locked::assume(), key_in(io), loaded(value));
         let command = callbacks().apply_command.as_ptr();
         api!(RedisModule_EmitAOF)(
             io,
@@ -242,5 +242,5 @@ unsafe extern "C" fn mem_usage(
 
 unsafe extern "C" fn unlink(key: *mut raw::RedisModuleKeyOptCtx, value: *const c_void) {
     // SAFETY: Redis has its lock, and lends the key context and a value of this type for this call.
-    guarded(|| unsafe { (callbacks().unlinked)(Locked::assume(), key_of(key), parcel(value)) });
+    guarded(|| unsafe { (callbacks().unlinked)(Locked::assume(), key_of(key), loaded(value)) });
 }

@@ -7,13 +7,13 @@ use std::ptr::null_mut;
 use redis_module::raw;
 
 use super::datatype::{self, lock_type};
-use super::{Ctx, Parcel, Serial, Str, guarded};
+use super::{Ctx, LoadedLock, Serial, Str, guarded};
 
 pub enum Content<'a> {
     Nothing,
     /// Stands for the lock of this name in the module's table.
     Marker,
-    Parcel(&'a Parcel),
+    LoadedLock(&'a LoadedLock),
     OtherType,
 }
 
@@ -96,7 +96,7 @@ impl OpenKey<'_> {
                 Content::OtherType
             } else {
                 let value = api!(RedisModule_ModuleTypeGetValue)(self.key);
-                datatype::parcel(value).map_or(Content::Marker, Content::Parcel)
+                datatype::loaded(value).map_or(Content::Marker, Content::LoadedLock)
             }
         }
     }
@@ -110,9 +110,9 @@ impl OpenKey<'_> {
         };
     }
 
-    /// Swaps a parcel for a marker, unseen by the keyspace.
-    pub fn discard_parcel(&mut self) {
-        if let Content::Parcel(_) = self.content() {
+    /// Swaps a loaded lock for a marker, unseen by the keyspace.
+    pub fn discard_loaded(&mut self) {
+        if let Content::LoadedLock(_) = self.content() {
             let mut old = null_mut();
             // SAFETY: the key is open for writing and of our type, so the old value is now ours.
             unsafe {

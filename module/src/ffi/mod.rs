@@ -53,7 +53,7 @@ use std::marker::PhantomData;
 use redis_module::raw;
 
 pub use self::blocked::Blocked;
-pub use self::callbacks::{Callbacks, Parcel};
+pub use self::callbacks::{Callbacks, LoadedLock};
 pub use self::command::{Arg, Command, Entry, Handler, Keys};
 pub use self::context::{CallError, Ctx, Target, Timer};
 pub use self::datatype::{Input, live_values};

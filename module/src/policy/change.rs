@@ -1,31 +1,31 @@
 //! The subcommands that change which policy is in which slot.
 
-use fencepost_host::{Admission, NoSuchPolicy, OnFault, Policies, Retired, Slot, Source};
+use fencepost_host::{Admission, NoSuchPolicy, OnFault, Policies, PolicySlot, Retired, Source};
 
 use super::loader::{Change, Wanted};
-use crate::commands::words::{Words, once};
+use crate::commands::parser::{Parser, once};
 use crate::commands::{Call, Error, Outcome};
 use crate::ffi::Reply;
 use crate::node::Node;
 
 pub fn load(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.args[1..]);
-    let module = (words.0.split_off_last()).map_or(&[][..], |word| word.bytes());
+    let mut parser = Parser(&call.args[1..]);
+    let module = (parser.0.split_off_last()).map_or(&[][..], |word| word.bytes());
     let (mut config, mut shadow, mut on_fault) = (None, None, None);
-    while !words.0.is_empty() {
-        if words.keyword("CONFIG") {
-            let text = words.next("the module comes last, so the config")?;
+    while !parser.0.is_empty() {
+        if parser.keyword("CONFIG") {
+            let text = parser.next("the module comes last, so the config")?;
             once(&mut config, not_empty(text)?, "CONFIG")?;
-        } else if words.keyword("SHADOW") {
+        } else if parser.keyword("SHADOW") {
             once(&mut shadow, (), "SHADOW")?;
-        } else if words.keyword("ONFAULT") {
+        } else if parser.keyword("ONFAULT") {
             let choice = [OnFault::Deny, OnFault::Builtin]
                 .into_iter()
-                .find(|choice| words.keyword(choice.as_str()))
+                .find(|choice| parser.keyword(choice.as_str()))
                 .ok_or_else(|| Error::new("ONFAULT must be DENY or BUILTIN"))?;
             once(&mut on_fault, choice, "ONFAULT")?;
         } else {
-            words.end()?;
+            parser.end()?;
         }
     }
     let config = config.unwrap_or_default();
@@ -40,10 +40,10 @@ pub fn load(node: &mut Node, call: Call<'_>) -> Outcome {
 }
 
 pub fn config(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.args[1..]);
-    let is_shadow = words.keyword("SHADOW");
-    let config = not_empty(words.next("the config")?)?;
-    words.end()?;
+    let mut parser = Parser(&call.args[1..]);
+    let is_shadow = parser.keyword("SHADOW");
+    let config = not_empty(parser.next("the config")?)?;
+    parser.end()?;
     Admission::NEW.check_size(&[], config)?;
     let wanted = Wanted::Config(config.into());
     node.queue_policy_change(call, Change { wanted, is_shadow })
@@ -59,21 +59,25 @@ fn not_empty(config: &[u8]) -> Result<&[u8], Error> {
 
 pub fn promote(node: &mut Node, call: Call<'_>) -> Outcome {
     swap(node, call, Policies::promote)?;
-    Ok(Reply::bytes(node.engine.policy.require(Slot::Active)?.id()))
+    Ok(Reply::bytes(
+        node.engine.policy.require(PolicySlot::Active)?.id(),
+    ))
 }
 
 pub fn rollback(node: &mut Node, call: Call<'_>) -> Outcome {
     swap(node, call, Policies::rollback)?;
-    Ok(Reply::bytes(node.engine.policy.require(Slot::Active)?.id()))
+    Ok(Reply::bytes(
+        node.engine.policy.require(PolicySlot::Active)?.id(),
+    ))
 }
 
 pub fn unload(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.args[1..]);
-    let unload = match words.keyword("SHADOW") {
+    let mut parser = Parser(&call.args[1..]);
+    let unload = match parser.keyword("SHADOW") {
         true => Policies::unload_shadow,
         false => Policies::unload,
     };
-    words.end()?;
+    parser.end()?;
     swap(node, call, |policies| Ok(unload(policies)))?;
     Ok(Reply::OK)
 }

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 
 use fencepost_core::Millis;
 use fencepost_host::{
-    Lineup, LoadError, Loaded, NoSuchPolicy, Policies, Retired, Slot, Source, Sources,
+    Lineup, LoadError, Loaded, NoSuchPolicy, Policies, PolicySlot, Retired, Source, Sources,
 };
 
 use crate::commands::{Call, Error, Outcome};
@@ -50,11 +50,13 @@ impl Change {
         match &self.wanted {
             Wanted::Policy(source) => Ok(source.clone()),
             Wanted::Config(config) => {
-                let shadow = policies.source(Slot::Shadow).filter(|_| self.is_shadow);
-                let base = shadow.or(policies.source(Slot::Active));
+                let shadow = policies
+                    .source(PolicySlot::Shadow)
+                    .filter(|_| self.is_shadow);
+                let base = shadow.or(policies.source(PolicySlot::Active));
                 Ok(Source {
                     config: config.clone(),
-                    ..base.ok_or(NoSuchPolicy::Empty(Slot::Active))?.clone()
+                    ..base.ok_or(NoSuchPolicy::Empty(PolicySlot::Active))?.clone()
                 })
             }
         }
@@ -102,7 +104,7 @@ impl Node {
     /// From a file or a primary.
     pub fn receive_policies(&mut self, sources: Sources) {
         self.loader.received = Some(sources).filter(|it| *it != self.engine.policy.sources());
-        self.chores.do_soon();
+        self.background.do_soon();
     }
 
     /// A replica that is promoted may still be compiling what it received.
@@ -121,7 +123,7 @@ impl Node {
         }
     }
 
-    /// Runs with the chores.
+    /// Runs with the background tasks.
     pub fn tend_policies(&mut self, ctx: Ctx<'_>) {
         self.advance_received(false);
         while let Some(outcome) = self.advance_change(ctx) {
@@ -130,7 +132,7 @@ impl Node {
             }
         }
         if self.loader.receiving.is_some() || !self.loader.changes.is_empty() {
-            self.chores.do_by(self.now() + POLL);
+            self.background.do_by(self.now() + POLL);
         }
     }
 
@@ -143,7 +145,7 @@ impl Node {
         let client = (call.ctx.block())
             .ok_or_else(|| Error::new("a policy cannot be loaded inside MULTI"))?;
         self.loader.changes.push_back((client, change));
-        self.chores.do_soon();
+        self.background.do_soon();
         Ok(Reply::Later)
     }
 
@@ -154,7 +156,7 @@ impl Node {
 
     fn note_swap(&self, retired: Retired) {
         let id = |slot| self.engine.policy.get(slot).map_or("none", Loaded::id);
-        let (active, shadow) = (id(Slot::Active), id(Slot::Shadow));
+        let (active, shadow) = (id(PolicySlot::Active), id(PolicySlot::Shadow));
         ffi::notice(&format!("policies: active {active}, shadow {shadow}"));
         discard(retired);
     }
@@ -217,6 +219,6 @@ impl Node {
     fn take_lineup(&mut self, lineup: Lineup) {
         let retired = self.engine.policy.replace(lineup);
         self.note_swap(retired);
-        (self.policy_failures(&Slot::ALL)).for_each(|it| ffi::warn(&it));
+        (self.policy_failures(&PolicySlot::ALL)).for_each(|it| ffi::warn(&it));
     }
 }

@@ -1,17 +1,19 @@
 //! The subcommands that only look, and what `INFO` and `LOCK.DOCTOR` say of policies.
 
-use fencepost_host::{CASE_SYNTAX, Case, Comparison, Difference, Loaded, Policies, Setting, Slot};
+use fencepost_host::{
+    CASE_SYNTAX, Case, Comparison, Difference, Loaded, Policies, PolicySlot, Setting,
+};
 
-use crate::commands::words::Words;
+use crate::commands::parser::Parser;
 use crate::commands::{Call, Outcome};
 use crate::ffi::{Reply, Str};
 use crate::node::Node;
 
 pub fn info(node: &mut Node, _: Call<'_>) -> Outcome {
     let policies = &node.engine.policy;
-    let slots = Slot::ALL.map(|slot| {
+    let slots = PolicySlot::ALL.map(|slot| {
         let described = identify(policies, slot).map(|mut fields| {
-            let comparison = policies.comparison().filter(|_| slot == Slot::Shadow);
+            let comparison = policies.comparison().filter(|_| slot == PolicySlot::Shadow);
             fields.extend(policies.get(slot).into_iter().flat_map(activity));
             fields.extend(policies.get(slot).into_iter().flat_map(backend));
             fields.extend(comparison.into_iter().flat_map(dissent));
@@ -24,7 +26,7 @@ pub fn info(node: &mut Node, _: Call<'_>) -> Outcome {
     Ok(Reply::Map(slots.into()))
 }
 
-fn identify(policies: &Policies, slot: Slot) -> Option<Vec<(&'static str, Reply)>> {
+fn identify(policies: &Policies, slot: PolicySlot) -> Option<Vec<(&'static str, Reply)>> {
     let source = policies.source(slot)?;
     Some(vec![
         ("id", Reply::bytes(policies.id(slot)?)),
@@ -77,13 +79,15 @@ fn dissent(comparison: &Comparison) -> [(&'static str, Reply); 3] {
     ]
 }
 
-fn slot<'a>(words: &mut Words<'a, Str<'a>>) -> Slot {
-    let named = Slot::ALL.into_iter().find(|it| words.keyword(it.as_str()));
-    named.unwrap_or(Slot::Active)
+fn slot<'a>(words: &mut Parser<'a, Str<'a>>) -> PolicySlot {
+    let named = PolicySlot::ALL
+        .into_iter()
+        .find(|it| words.keyword(it.as_str()));
+    named.unwrap_or(PolicySlot::Active)
 }
 
 pub fn dump(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.args[1..]);
+    let mut words = Parser(&call.args[1..]);
     let (policies, slot) = (&node.engine.policy, slot(&mut words));
     words.end()?;
     let stored = identify(policies, slot).zip(policies.source(slot));
@@ -94,7 +98,7 @@ pub fn dump(node: &mut Node, call: Call<'_>) -> Outcome {
 }
 
 pub fn test(node: &mut Node, call: Call<'_>) -> Outcome {
-    let mut words = Words(&call.args[1..]);
+    let mut words = Parser(&call.args[1..]);
     let policy = node.engine.policy.require(slot(&mut words))?;
     let setting = Setting {
         now: call.now,
@@ -130,24 +134,28 @@ pub fn help(_: &mut Node, _: Call<'_>) -> Outcome {
 
 impl Node {
     pub fn policy_id(&self) -> Option<&str> {
-        self.engine.policy.get(Slot::Active).map(Loaded::id)
+        self.engine.policy.get(PolicySlot::Active).map(Loaded::id)
     }
 
     /// What is wrong with the policies, for `LOCK.DOCTOR`.
     pub fn policy_findings(&self) -> Vec<String> {
-        let faulted = self.engine.policy.get(Slot::Active).and_then(|active| {
-            let (faults, last) = (active.stats().faults, active.stats().last_fault.as_ref()?);
-            Some(format!(
-                "The policy has faulted {faults} times. The last time, {last}. \
+        let faulted = self
+            .engine
+            .policy
+            .get(PolicySlot::Active)
+            .and_then(|active| {
+                let (faults, last) = (active.stats().faults, active.stats().last_fault.as_ref()?);
+                Some(format!(
+                    "The policy has faulted {faults} times. The last time, {last}. \
                  Mend it, or run LOCK.POLICY ROLLBACK or UNLOAD."
-            ))
-        });
+                ))
+            });
         // The previous policy affects no request, and `ROLLBACK` gives its reason.
-        let failures = self.policy_failures(&[Slot::Active, Slot::Shadow]);
+        let failures = self.policy_failures(&[PolicySlot::Active, PolicySlot::Shadow]);
         failures.chain(faulted).collect()
     }
 
-    pub(super) fn policy_failures(&self, slots: &[Slot]) -> impl Iterator<Item = String> {
+    pub(super) fn policy_failures(&self, slots: &[PolicySlot]) -> impl Iterator<Item = String> {
         slots.iter().filter_map(|&slot| {
             let (what, why) = (slot.as_str(), self.engine.policy.failure(slot)?);
             Some(format!(

@@ -36,7 +36,7 @@ pub struct RecoveryFile {
     /// Where the last run's file really was, if it had left a forward here.
     moved_to: Option<PathBuf>,
     /// Files whose making or forwarding a power loss could still undo.
-    unsettled: Vec<Arc<Claim>>,
+    unsynced: Vec<Arc<Claim>>,
     sync: Option<(Instant, Receiver<io::Result<()>>)>,
     /// The kernel reports a failed write once, and then forgets the pages.
     needs_rewrite: bool,
@@ -87,7 +87,7 @@ impl RecoveryFile {
         }
         let this = Self {
             name,
-            unsettled: claim.iter().cloned().collect(),
+            unsynced: claim.iter().cloned().collect(),
             claim,
             inherited,
             moved_to,
@@ -194,7 +194,7 @@ impl RecoveryFile {
                 last.path
             ));
         }
-        self.unsettled.extend([last, claim]);
+        self.unsynced.extend([last, claim]);
     }
 
     fn report(&mut self, ledger: &mut Ledger, outcome: io::Result<()>) {
@@ -209,11 +209,11 @@ impl RecoveryFile {
     }
 
     fn begin_sync(&mut self, now: Instant, ledger: &mut Ledger) {
-        let (claim, unsettled) = (self.claim.clone(), std::mem::take(&mut self.unsettled));
+        let (claim, unsynced) = (self.claim.clone(), std::mem::take(&mut self.unsynced));
         let (sender, outcome) = sync_channel(1);
         let sync = move || {
             // A file that has been left may be on a disk that has failed, which must stop nothing.
-            unsettled.iter().for_each(|it| _ = it.sync_with_name());
+            unsynced.iter().for_each(|it| _ = it.sync_with_name());
             _ = sender.send(claim.map_or(Ok(()), |claim| claim.file().sync_data()));
         };
         ledger.begin_sync();

@@ -22,7 +22,7 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         largest_sets,
         awaited_names,
         blocked_readers,
-        one_crowd,
+        many_holders,
         long_cycle,
         lock_order,
         recovery,
@@ -224,7 +224,7 @@ fn blocked_readers(stage: &mut Stage) -> Result<()> {
     })
 }
 
-fn one_crowd(stage: &mut Stage) -> Result<()> {
+fn many_holders(stage: &mut Stage) -> Result<()> {
     stage.time_commands("A million holders join one name", |stage| {
         stage.send_all(1_000_000, |index| {
             format!("LOCK.ACQUIRE app0 reader:{index} SHARED TTL 6000")

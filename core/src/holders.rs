@@ -77,7 +77,7 @@ impl Load {
 
 /// Its indexes are trees, since a large hash table stalls the server when it doubles.
 #[derive(Debug)]
-pub struct Crowd {
+pub struct Holders {
     pub name: Box<[u8]>,
     by_token: BTreeMap<Token, (Box<[u8]>, Lease)>,
     by_owner_hash: BTreeSet<(u64, Token)>,
@@ -88,7 +88,7 @@ pub struct Crowd {
     hasher: DefaultHashBuilder,
 }
 
-impl Crowd {
+impl Holders {
     /// The first node of each index.
     pub const BASE_BYTES: usize = 1100;
     /// The indexes, measured with half-full nodes and a 36-byte owner.
@@ -106,7 +106,7 @@ impl Crowd {
         }
     }
 
-    /// The crowd must have neither this owner nor this token.
+    /// They must have neither this owner nor this token.
     pub fn insert(&mut self, Hold { owner, lease }: Hold<'_>) {
         (self.by_owner_hash).insert((self.hasher.hash_one(owner.0), lease.token));
         self.by_token.insert(lease.token, (owner.0.into(), lease));

@@ -1,21 +1,20 @@
-//! Sets of cluster slots, by another name, since this crate knows no Redis.
+//! Sets of cluster slots.
 
 use serde::{Deserialize, Serialize};
 
 /// Some of the parts into which a cluster divides its names.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Partitions(#[serde(with = "serde_bytes")] Vec<u8>);
+pub struct Slots(#[serde(with = "serde_bytes")] Vec<u8>);
 
-impl Partitions {
-    pub fn insert(&mut self, partition: u16) {
-        let byte = usize::from(partition / 8);
+impl Slots {
+    pub fn insert(&mut self, slot: u16) {
+        let byte = usize::from(slot / 8);
         self.0.resize(self.0.len().max(byte + 1), 0);
-        self.0[byte] |= 1 << (partition % 8);
+        self.0[byte] |= 1 << (slot % 8);
     }
 
-    pub fn contains(&self, partition: u16) -> bool {
-        (self.0.get(usize::from(partition / 8)))
-            .is_some_and(|byte| byte >> (partition % 8) & 1 == 1)
+    pub fn contains(&self, slot: u16) -> bool {
+        (self.0.get(usize::from(slot / 8))).is_some_and(|byte| byte >> (slot % 8) & 1 == 1)
     }
 
     pub(super) fn overlaps(&self, other: &Self) -> bool {
@@ -25,7 +24,7 @@ impl Partitions {
     pub fn iter(&self) -> impl Iterator<Item = u16> {
         (0..self.0.len() * 8)
             .map(|index| index as u16)
-            .filter(|&partition| self.contains(partition))
+            .filter(|&slot| self.contains(slot))
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -46,12 +45,10 @@ impl Partitions {
     }
 }
 
-impl FromIterator<u16> for Partitions {
-    fn from_iter<I: IntoIterator<Item = u16>>(partitions: I) -> Self {
+impl FromIterator<u16> for Slots {
+    fn from_iter<I: IntoIterator<Item = u16>>(slots: I) -> Self {
         let mut all = Self::default();
-        partitions
-            .into_iter()
-            .for_each(|partition| all.insert(partition));
+        slots.into_iter().for_each(|slot| all.insert(slot));
         all
     }
 }

@@ -14,9 +14,9 @@ use super::error::Error;
 const ECHOED_BYTES: usize = 64;
 
 /// The arguments that are yet to be read. Each `W` is Redis's string, or a test's bytes.
-pub struct Words<'a, W>(pub &'a [W]);
+pub struct Parser<'a, W>(pub &'a [W]);
 
-impl<'a, W: Copy + Into<&'a [u8]>> Words<'a, W> {
+impl<'a, W: Copy + Into<&'a [u8]>> Parser<'a, W> {
     #[inline(always)]
     pub fn next(&mut self, what: &str) -> Result<&'a [u8], Error> {
         let word = self.0.split_off_first().map(|&word| word.into());
@@ -244,7 +244,7 @@ mod tests {
             if rng.random_ratio(1, 4) {
                 args.insert(rng.random_range(0..=args.len()), &noise);
             }
-            let mut words = Words(&args);
+            let mut words = Parser(&args);
             let checked = words.names().and_then(|names| {
                 let names: Vec<_> = names.map(|(name, _)| name).collect();
                 let request = words.request()?;

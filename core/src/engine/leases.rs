@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::{Engine, HoldBuf};
 use crate::insight::Event;
 use crate::policy::{Ending, Facts, Objection, Policy};
-use crate::table::Spot;
+use crate::table::HashedKey;
 use crate::{
     Change, Grant, Hold, Instant, Lease, Limit, Loss, Millis, Outside, Owner, Refusal, Token,
 };
@@ -15,31 +15,31 @@ impl<P: Policy> Engine<P> {
     pub fn renew(
         &mut self,
         now: Instant,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         (owner, token): (Owner<'_>, Token),
         ttl: Option<Millis>,
         out: &mut impl Outside,
     ) -> Result<Grant, Refusal> {
         self.settings.check_ttl(ttl)?;
-        self.begin_step(spots.len());
-        self.settle_all(now, spots, out);
-        let leases = (spots.iter())
-            .map(|spot| self.trusted_lease(now, spot, Some(owner), token))
+        self.begin_step(hashed_keys.len());
+        self.expire_and_serve_all(now, hashed_keys, out);
+        let leases = (hashed_keys.iter())
+            .map(|hashed| self.trusted_lease(now, hashed, Some(owner), token))
             .collect::<Result<SmallVec<[Lease; 1]>, _>>()?;
 
         let mut deadline = now + self.settings.max_ttl;
-        for (spot, &lease) in spots.iter().zip(&leases) {
+        for (hashed, &lease) in hashed_keys.iter().zip(&leases) {
             let facts = Facts {
                 requested_ttl: ttl,
-                ..self.lease_facts(now, spot, Hold { owner, lease })
+                ..self.lease_facts(now, hashed, Hold { owner, lease })
             };
             let wanted = match self.policy.on_renew(&facts) {
                 Ok(ttl) => now + ttl,
                 Err(fault @ Objection::Fault(_)) => {
-                    self.note_objection(spot.key.db, &facts, fault);
+                    self.note_objection(hashed.key.db, &facts, fault);
                     now + lease.ttl
                 }
-                Err(denial) => return Err(self.note_objection(spot.key.db, &facts, denial)),
+                Err(denial) => return Err(self.note_objection(hashed.key.db, &facts, denial)),
             };
             if lease.cap() <= lease.deadline && lease.deadline < wanted {
                 let denial = Objection::Denied(format!(
@@ -47,19 +47,19 @@ impl<P: Policy> Engine<P> {
                     lease.terms.hold_max.0,
                     (lease.deadline - now).0
                 ));
-                return Err(self.note_objection(spot.key.db, &facts, denial));
+                return Err(self.note_objection(hashed.key.db, &facts, denial));
             }
             deadline = deadline.min(wanted).min(lease.cap());
         }
 
         self.insight.renewals += 1;
         let (mut least, mut reopens) = (Instant::NEVER, now);
-        for (spot, &old) in spots.iter().zip(&leases) {
+        for (hashed, &old) in hashed_keys.iter().zip(&leases) {
             let lease = old.until(deadline.max(old.deadline));
             (least, reopens) = (least.min(lease.deadline), reopens.max(lease.reopens()));
             if old.deadline < deadline {
-                self.replace_lease(spot, Hold { owner, lease: old }, lease);
-                out.changed(spot.key, Change::Renewed(Hold { owner, lease }));
+                self.replace_lease(hashed, Hold { owner, lease: old }, lease);
+                out.changed(hashed.key, Change::Renewed(Hold { owner, lease }));
             }
         }
         Ok(Grant {
@@ -76,27 +76,27 @@ impl<P: Policy> Engine<P> {
     pub fn release(
         &mut self,
         now: Instant,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         (owner, token): (Owner<'_>, Token),
         out: &mut impl Outside,
     ) -> Result<bool, Refusal> {
-        self.begin_step(spots.len());
+        self.begin_step(hashed_keys.len());
         let mut missing = Vec::new();
-        for spot in spots {
-            match self.live_lease(now, spot, owner) {
+        for hashed in hashed_keys {
+            match self.live_lease(now, hashed, owner) {
                 Some(lease) if lease.token == token => {
-                    self.end(now, spot, Hold { owner, lease }, Ending::Released, out);
+                    self.end(now, hashed, Hold { owner, lease }, Ending::Released, out);
                 }
-                _ => missing.push(spot.clone()),
+                _ => missing.push(hashed.clone()),
             }
         }
-        let released_any = missing.len() < spots.len();
+        let released_any = missing.len() < hashed_keys.len();
         self.insight.releases += u64::from(released_any);
         if missing.is_empty() {
-            self.serve_all(now, spots, out);
+            self.serve_all(now, hashed_keys, out);
             return Ok(true);
         }
-        self.settle_all(now, spots, out);
+        self.expire_and_serve_all(now, hashed_keys, out);
         let losses = self.losses(now, &missing, Some(owner), token);
         match losses.into_iter().find(|loss| *loss != Loss::Released) {
             Some(loss) => Err(Refusal::NotHeld(loss)),
@@ -105,8 +105,13 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Time left. It changes nothing.
-    pub fn check(&self, now: Instant, spot: &Spot<'_>, token: Token) -> Result<Millis, Refusal> {
-        let lease = self.trusted_lease(now, spot, None, token)?;
+    pub fn check(
+        &self,
+        now: Instant,
+        hashed: &HashedKey<'_>,
+        token: Token,
+    ) -> Result<Millis, Refusal> {
+        let lease = self.trusted_lease(now, hashed, None, token)?;
         Ok(lease.deadline - now)
     }
 
@@ -114,20 +119,24 @@ impl<P: Policy> Engine<P> {
     pub fn revoke(
         &mut self,
         now: Instant,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         (token, ending): (Token, Ending),
         out: &mut impl Outside,
     ) -> bool {
-        self.begin_step(spots.len());
-        self.settle_all(now, spots, out);
+        self.begin_step(hashed_keys.len());
+        self.expire_and_serve_all(now, hashed_keys, out);
         let mut revoked_any = false;
-        for spot in spots {
-            if let Some(hold) = self.table.get(spot).and_then(|lock| lock.with_token(token)) {
-                self.end(now, spot, HoldBuf::from(hold).as_hold(), ending, out);
+        for hashed in hashed_keys {
+            if let Some(hold) = self
+                .table
+                .get(hashed)
+                .and_then(|lock| lock.with_token(token))
+            {
+                self.end(now, hashed, HoldBuf::from(hold).as_hold(), ending, out);
                 revoked_any = true;
             }
         }
-        self.serve_all(now, spots, out);
+        self.serve_all(now, hashed_keys, out);
         revoked_any
     }
 
@@ -136,7 +145,7 @@ impl<P: Policy> Engine<P> {
     pub(super) fn end(
         &mut self,
         now: Instant,
-        spot: &Spot<'_>,
+        hashed: &HashedKey<'_>,
         hold: Hold<'_>,
         ending: Ending,
         out: &mut impl Outside,
@@ -144,18 +153,18 @@ impl<P: Policy> Engine<P> {
         let was_open = hold.lease.limit != Limit::CLOSED;
         let change = match hold.lease.closure(now, ending) {
             Some(lease) => {
-                self.replace_lease(spot, hold, lease);
+                self.replace_lease(hashed, hold, lease);
                 Change::Closed(Hold { lease, ..hold }, ending)
             }
             None => Change::Ended {
                 token: hold.lease.token,
                 ending: was_open.then_some(ending),
-                was_last: self.remove_hold(spot, hold),
+                was_last: self.remove_hold(hashed, hold),
             },
         };
-        out.changed(spot.key, change);
+        out.changed(hashed.key, change);
         if was_open {
-            self.note_ending(now, spot, hold, ending);
+            self.note_ending(now, hashed, hold, ending);
         }
     }
 
@@ -163,21 +172,27 @@ impl<P: Policy> Engine<P> {
     pub(super) fn note_ending(
         &mut self,
         now: Instant,
-        spot: &Spot<'_>,
+        hashed: &HashedKey<'_>,
         hold: Hold<'_>,
         ending: Ending,
     ) {
         let Hold { owner, lease } = hold;
         let ended = now.min(lease.deadline);
-        self.endings.note(spot, owner, lease.token, ending);
-        self.insight.held(ended, spot.key, lease.granted);
+        self.endings.note(hashed, owner, lease.token, ending);
+        self.insight.held(ended, hashed.key, lease.granted);
         if ending != Ending::Released || self.policy.watches_endings() {
-            self.report_ending(now, spot, hold, ending);
+            self.report_ending(now, hashed, hold, ending);
         }
     }
 
     /// Tells the log and the policy.
-    fn report_ending(&mut self, now: Instant, spot: &Spot<'_>, hold: Hold<'_>, ending: Ending) {
+    fn report_ending(
+        &mut self,
+        now: Instant,
+        hashed: &HashedKey<'_>,
+        hold: Hold<'_>,
+        ending: Ending,
+    ) {
         let Hold { owner, lease } = hold;
         let held = now.min(lease.deadline) - lease.granted;
         let event = match ending {
@@ -188,41 +203,44 @@ impl<P: Policy> Engine<P> {
         };
         if let Some(event) = event {
             let detail = format!("token {}, held for {} ms", lease.token.0, held.0);
-            self.insight.note(now, event, spot.key, owner, detail);
+            self.insight.note(now, event, hashed.key, owner, detail);
         }
         if self.policy.watches_endings() {
             let facts = Facts {
                 held,
-                ..self.lease_facts(now, spot, hold)
+                ..self.lease_facts(now, hashed, hold)
             };
             if let Err(objection) = self.policy.on_end(&facts, ending) {
-                self.note_objection(spot.key.db, &facts, objection);
+                self.note_objection(hashed.key.db, &facts, objection);
             }
         }
     }
 
-    fn lease_facts<'a>(&self, now: Instant, spot: &Spot<'a>, hold: Hold<'a>) -> Facts<'a> {
+    fn lease_facts<'a>(&self, now: Instant, hashed: &HashedKey<'a>, hold: Hold<'a>) -> Facts<'a> {
         Facts {
             limit: hold.lease.limit,
             default_ttl: hold.lease.ttl,
             held: now - hold.lease.granted,
-            ..self.facts(now, spot, hold.owner)
+            ..self.facts(now, hashed, hold.owner)
         }
     }
 
     fn trusted_lease(
         &self,
         now: Instant,
-        spot: &Spot<'_>,
+        hashed: &HashedKey<'_>,
         owner: Option<Owner<'_>>,
         token: Token,
     ) -> Result<Lease, Refusal> {
-        let hold = self.table.get(spot).and_then(|lock| lock.with_token(token));
+        let hold = self
+            .table
+            .get(hashed)
+            .and_then(|lock| lock.with_token(token));
         hold.filter(|hold| owner.is_none_or(|owner| owner == hold.owner))
-            .filter(|hold| self.is_trusted(now, spot, &hold.lease))
+            .filter(|hold| self.is_trusted(now, hashed, &hold.lease))
             .map(|hold| hold.lease)
             .ok_or_else(|| {
-                Refusal::NotHeld(self.losses(now, std::slice::from_ref(spot), owner, token)[0])
+                Refusal::NotHeld(self.losses(now, std::slice::from_ref(hashed), owner, token)[0])
             })
     }
 
@@ -231,29 +249,31 @@ impl<P: Policy> Engine<P> {
     fn losses(
         &self,
         now: Instant,
-        spots: &[Spot<'_>],
+        hashed_keys: &[HashedKey<'_>],
         owner: Option<Owner<'_>>,
         token: Token,
     ) -> Vec<Loss> {
-        let endings = self.endings.find(spots, owner, token);
-        let loss = |(spot, ending): (&Spot<'_>, Option<Ending>)| {
-            let lock = self.table.get(spot);
+        let endings = self.endings.find(hashed_keys, owner, token);
+        let loss = |(hashed, ending): (&HashedKey<'_>, Option<Ending>)| {
+            let lock = self.table.get(hashed);
             let own = lock.and_then(|lock| lock.with_token(token));
             let own = own.filter(|hold| owner.is_none_or(|owner| owner == hold.owner));
             let is_anothers = |hold: Hold<'_>| hold.lease.is_live(now) && Some(hold.owner) != owner;
             match ending.map(Loss::from).filter(|loss| *loss != Loss::Unknown) {
                 Some(loss) => loss,
                 None if own.is_some_and(|hold| hold.lease.deadline <= now) => Loss::Expired,
-                None if own.is_some_and(|hold| self.recovery.doubts(spot.cell(), &hold.lease)) => {
+                None if own
+                    .is_some_and(|hold| self.recovery.doubts(hashed.cell(), &hold.lease)) =>
+                {
                     Loss::Recovery
                 }
-                None if self.recovery.closed_until(now, spot).is_some() => Loss::Recovery,
+                None if self.recovery.closed_until(now, hashed).is_some() => Loss::Recovery,
                 None if lock.is_some_and(|l| l.holds().take(2).any(is_anothers)) => {
                     Loss::OtherOwner
                 }
                 None => Loss::Unknown,
             }
         };
-        spots.iter().zip(endings).map(loss).collect()
+        hashed_keys.iter().zip(endings).map(loss).collect()
     }
 }

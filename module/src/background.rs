@@ -19,7 +19,7 @@ const SYNC_POLL: Millis = Millis(1);
 pub const RETRY: Millis = Millis(5);
 
 #[derive(Default)]
-pub struct Chores {
+pub struct Background {
     /// When there is work besides the engine's and the confirmations' deadlines.
     due: Option<Instant>,
     timer: Option<(Timer, Instant)>,
@@ -31,16 +31,16 @@ pub struct Chores {
     next_part: usize,
     /// Set by cron, and for as long as the sweep ends leases.
     wants_routine: bool,
-    /// Chores take turns to go first, so that a long one starves none.
+    /// Tasks take turns to go first, so that a long one starves none.
     rounds: usize,
 }
 
-impl Chores {
+impl Background {
     pub fn do_soon(&mut self) {
         self.due = Some(Instant(0));
     }
 
-    /// Gives the routine chores a slice too.
+    /// Gives the routine tasks a slice too.
     pub fn do_all_soon(&mut self) {
         self.wants_routine = true;
         self.do_soon();
@@ -62,7 +62,7 @@ impl Chores {
     }
 }
 
-/// One run of the chores.
+/// One run of the background tasks.
 pub struct Round<'a> {
     pub ctx: Ctx<'a>,
     gate: Gatekeeper,
@@ -87,35 +87,35 @@ impl Round<'_> {
     }
 }
 
-/// Does one small piece of a chore, and says whether there may be more.
-type Chore = fn(&mut Node, &mut Round<'_>, Instant) -> bool;
+/// Does one small piece of a task, and says whether there may be more.
+type Task = fn(&mut Node, &mut Round<'_>, Instant) -> bool;
 
 impl Node {
     /// Sees to it that the event loop wakes for whatever is next due.
     #[inline]
     pub fn arm(&mut self, ctx: Ctx<'_>) {
         if self.has_started && self.recovery_file.is_sync_due(self.engine.ledger()) {
-            self.chores.do_soon();
+            self.background.do_soon();
         }
         let waiters_due = match self.has_stopped() {
             true => Instant::NEVER,
             false => self.engine.next_due(),
         };
         let due = waiters_due
-            .min(self.site.callers.confirmations.next_due())
-            .min(self.chores.due.unwrap_or(Instant::NEVER));
+            .min(self.outputs.callers.confirmations.next_due())
+            .min(self.background.due.unwrap_or(Instant::NEVER));
         if due
             < self
-                .chores
+                .background
                 .timer
                 .as_ref()
                 .map_or(Instant::NEVER, |(_, at)| *at)
         {
-            self.chores.stop_timer(ctx);
+            self.background.stop_timer(ctx);
             // The event loop rounds up too, so round down and, if that is early, go round again.
             let after_us = due.micros_since(self.now());
             let after_ms = (after_us / 1000).max((after_us > 0).into());
-            self.chores.timer = Some((ctx.start_timer(after_ms), due));
+            self.background.timer = Some((ctx.start_timer(after_ms), due));
             // Redis 7.0 has already chosen how long to sleep.
             ctx.wake_loop();
         }
@@ -124,18 +124,18 @@ impl Node {
     /// For commands and callbacks that may run after the before-sleep hook.
     #[inline]
     pub fn arm_if_asleep(&mut self, ctx: Ctx<'_>) {
-        if self.chores.is_asleep {
+        if self.background.is_asleep {
             self.arm(ctx);
-            if self.site.callers.confirmations.has_unasked() {
+            if self.outputs.callers.confirmations.has_unasked() {
                 ctx.wake_loop();
             }
         }
     }
 
-    pub fn do_chores(&mut self, ctx: Ctx<'_>) {
+    pub fn run_background(&mut self, ctx: Ctx<'_>) {
         let now = self.now();
-        self.chores.due = None;
-        self.chores.rounds = self.chores.rounds.wrapping_add(1);
+        self.background.due = None;
+        self.background.rounds = self.background.rounds.wrapping_add(1);
         self.tend_confirmations(ctx, now);
         self.tend_policies(ctx);
         self.announce(ctx);
@@ -145,10 +145,10 @@ impl Node {
             ctx,
             gate: Gatekeeper::default(),
             ends: Instant(now.0 + SLICE_US),
-            last_answer: self.site.callers.answered + ANSWERS_PER_TURN,
+            last_answer: self.outputs.callers.answered + ANSWERS_PER_TURN,
             is_productive: false,
         };
-        let urgent: &[Chore] = match self.has_stopped() {
+        let urgent: &[Task] = match self.has_stopped() {
             true => &[Self::clear_suspect, Self::restore_evicted],
             false => &[
                 Self::clear_suspect,
@@ -160,12 +160,13 @@ impl Node {
             ],
         };
         // Now and then the routine ones go first, or a steady queue would keep leases from ending.
-        let is_routines_turn = self.chores.wants_routine && self.chores.rounds.is_multiple_of(7);
+        let is_routines_turn =
+            self.background.wants_routine && self.background.rounds.is_multiple_of(7);
         let is_behind = is_routines_turn || !self.take_turns(round, urgent);
         if is_behind {
-            self.chores.do_soon();
+            self.background.do_soon();
         }
-        if (is_routines_turn || !is_behind) && std::mem::take(&mut self.chores.wants_routine) {
+        if (is_routines_turn || !is_behind) && std::mem::take(&mut self.background.wants_routine) {
             self.do_routine(round);
         }
         // At once, since a renamed key must be swept before its name is locked again.
@@ -176,7 +177,7 @@ impl Node {
     /// while the sweep ends leases.
     fn do_routine(&mut self, round: &mut Round<'_>) {
         if !self.take_turns(round, &[Self::sweep]) && round.is_productive {
-            self.chores.do_all_soon();
+            self.background.do_all_soon();
         }
         // Each takes a step even if the slice is over.
         self.take_turns(round, &[Self::check_slot]);
@@ -184,13 +185,13 @@ impl Node {
     }
 
     /// Says whether all of them are done.
-    fn take_turns(&mut self, round: &mut Round<'_>, chores: &[Chore]) -> bool {
+    fn take_turns(&mut self, round: &mut Round<'_>, tasks: &[Task]) -> bool {
         let mut now = self.now();
-        let (later, first) = chores.split_at(self.chores.rounds % chores.len());
-        for chore in first.iter().chain(later) {
-            while chore(self, round, now) {
+        let (later, first) = tasks.split_at(self.background.rounds % tasks.len());
+        for task in first.iter().chain(later) {
+            while task(self, round, now) {
                 now = self.now();
-                if round.ends <= now || round.last_answer <= self.site.callers.answered {
+                if round.ends <= now || round.last_answer <= self.outputs.callers.answered {
                     return false;
                 }
             }
@@ -203,19 +204,19 @@ impl Node {
         if self.has_started {
             file.tend(ctx.locked(), now, ledger);
         }
-        let confirmations = &mut self.site.callers.confirmations;
+        let confirmations = &mut self.outputs.callers.confirmations;
         if confirmations.after_sync(&ledger.disk, now) {
-            return self.chores.do_soon();
+            return self.background.do_soon();
         }
         confirmations.time_out(now, file.problem());
         if file.syncing_since().is_some() {
-            self.chores.do_by(now + SYNC_POLL);
+            self.background.do_by(now + SYNC_POLL);
         }
     }
 
     fn clear_suspect(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
-        let Some(suspect) = self.site.keys.suspects.pop_front() else {
-            self.site.keys.suspects.shrink_to(64);
+        let Some(suspect) = self.outputs.keys.suspects.pop_front() else {
+            self.outputs.keys.suspects.shrink_to(64);
             return false;
         };
         let key = suspect.as_key();
@@ -228,7 +229,7 @@ impl Node {
     }
 
     fn withdraw(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
-        let Some(untold) = self.site.callers.confirmations.pop_withdrawal() else {
+        let Some(untold) = self.outputs.callers.confirmations.pop_withdrawal() else {
             return false;
         };
         let keys = || {
@@ -238,20 +239,25 @@ impl Node {
             })
         };
         if keys().any(|key| round.gate(key) == Gate::Shut) {
-            self.site.callers.confirmations.withdraw_soon(untold);
-            self.chores.do_by(now + RETRY);
+            self.outputs.callers.confirmations.withdraw_soon(untold);
+            self.background.do_by(now + RETRY);
             return false;
         }
-        let mut spots = Vec::new();
+        let mut hashed_keys = Vec::new();
         for key in keys() {
             if round.gate(key) == Gate::Open
                 && (self.reconcile_name(round.ctx, now, key, Missing::Deleted)).is_ok()
             {
-                spots.push(self.engine.spot(key));
+                hashed_keys.push(self.engine.hash_key(key));
             }
         }
-        let effects = &mut Effects::in_background(round.ctx, &mut self.site, now);
-        (self.engine).revoke(now, &spots, (untold.token, Ending::Withdrawn), effects);
+        let effects = &mut Effects::in_background(round.ctx, &mut self.outputs, now);
+        (self.engine).revoke(
+            now,
+            &hashed_keys,
+            (untold.token, Ending::Withdrawn),
+            effects,
+        );
         if let Some(key) = keys().next() {
             let detail = format!("token {} was withdrawn", untold.token.0);
             self.engine
@@ -264,28 +270,28 @@ impl Node {
     fn time_out_waiter(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
         self.engine.time_out_one(
             now,
-            &mut Effects::in_background(round.ctx, &mut self.site, now),
+            &mut Effects::in_background(round.ctx, &mut self.outputs, now),
         )
     }
 
     fn serve_woken(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
         let woken = self.engine.pop_woken(now);
         woken
-            .inspect(|key| _ = self.settle(round, now, key.as_key()))
+            .inspect(|key| _ = self.serve_name(round, now, key.as_key()))
             .is_some()
     }
 
     /// Ends the name's lapsed leases and serves its queue, or does what the gate leaves.
-    fn settle(&mut self, round: &mut Round<'_>, now: Instant, key: Key<'_>) -> Gate {
+    fn serve_name(&mut self, round: &mut Round<'_>, now: Instant, key: Key<'_>) -> Gate {
         let gate = round.gate(key);
         let exists = self.reconcile_name(round.ctx, now, key, round.missing(gate));
-        let effects = &mut Effects::in_background(round.ctx, &mut self.site, now);
+        let effects = &mut Effects::in_background(round.ctx, &mut self.outputs, now);
         match (gate, exists) {
             _ if gate == Gate::Elsewhere || !self.is_primary => {
                 self.engine.turn_away(now, key, &Refusal::Moved, effects);
             }
             (_, Err(why)) => self.engine.turn_away(now, key, &why, effects),
-            (Gate::Open, _) => self.engine.settle(now, key, effects),
+            (Gate::Open, _) => self.engine.expire_and_serve(now, key, effects),
             _ => self.engine.postpone(now, key),
         }
         gate
@@ -299,10 +305,10 @@ impl Node {
     }
 
     fn restore_evicted(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
-        if self.site.keys.evicted.is_empty() || !self.has_room_for_keys(round.ctx) {
+        if self.outputs.keys.evicted.is_empty() || !self.has_room_for_keys(round.ctx) {
             return false;
         }
-        let batch: Vec<_> = self.site.keys.evicted.keys().take(64).cloned().collect();
+        let batch: Vec<_> = self.outputs.keys.evicted.keys().take(64).cloned().collect();
         for key in &batch {
             round.ctx.select(key.db);
             _ = self.reconcile_name(round.ctx, now, key.as_key(), Missing::Deleted);
@@ -312,24 +318,24 @@ impl Node {
     }
 
     fn sweep(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
-        let Some(overdue) = self.chores.overdue.pop() else {
+        let Some(overdue) = self.background.overdue.pop() else {
             let found = self.engine.sweep(now);
             let has_more = found.is_some();
-            self.chores.overdue = found.unwrap_or_default();
-            let first = self.chores.overdue.last();
+            self.background.overdue = found.unwrap_or_default();
+            let first = self.background.overdue.last();
             round.is_productive |= first.is_some_and(|key| round.gate(key.as_key()) == Gate::Open);
             return has_more;
         };
         let key = overdue.as_key();
         if round.gate(key) == Gate::Open {
-            self.settle(round, now, key);
+            self.serve_name(round, now, key);
             round.is_productive = true;
             if self
                 .engine
                 .deadlines(key)
                 .is_some_and(|(first, _)| first <= now)
             {
-                self.chores.overdue.push(overdue);
+                self.background.overdue.push(overdue);
             }
         } else {
             self.forget_if_gone(round, now, key);
@@ -343,7 +349,7 @@ impl Node {
             .engine
             .deadlines(key)
             .is_some_and(|(_, last)| last <= now);
-        if has_ended && !self.site.keys.is_keyless(key) {
+        if has_ended && !self.outputs.keys.is_keyless(key) {
             _ = self.reconcile_name(round.ctx, now, key, Missing::Forgotten);
             round.is_productive |= !self.engine.has_lock(key);
         }
@@ -351,12 +357,12 @@ impl Node {
 
     /// Redis 8.8 drops a moved slot's keys without a word, which leaves more locks than keys.
     fn forget_moved(&mut self, round: &mut Round<'_>, now: Instant) -> bool {
-        let keys = ffi::live_values() + self.site.keys.evicted.len();
+        let keys = ffi::live_values() + self.outputs.keys.evicted.len();
         if self.engine.lock_count() <= keys || !round.ctx.flags().in_cluster() {
             return false;
         }
-        self.chores.next_part = self.chores.next_part.wrapping_add(1);
-        for held in self.engine.held_names(self.chores.next_part) {
+        self.background.next_part = self.background.next_part.wrapping_add(1);
+        for held in self.engine.held_names(self.background.next_part) {
             let gate = round.gate(held.as_key());
             _ = self.reconcile_name(round.ctx, now, held.as_key(), round.missing(gate));
         }
@@ -374,7 +380,7 @@ impl Node {
             return false;
         };
         if round.gate(awaited.as_key()) == Gate::Elsewhere {
-            self.settle(round, now, awaited.as_key());
+            self.serve_name(round, now, awaited.as_key());
         }
         true
     }

@@ -3,23 +3,26 @@
 use super::{Engine, HoldBuf};
 use crate::policy::{Ending, Policy};
 use crate::record::Step;
-use crate::table::Spot;
+use crate::table::HashedKey;
 use crate::{Clocks, Db, Hold, Instant, Key, KeyBuf, Limit, Token};
 
 impl<P: Policy> Engine<P> {
     /// Applies what a primary, a file or another node decided. It runs no hook and checks no limit.
     pub fn apply(&mut self, now: Instant, key: Key<'_>, steps: &[Step<Hold<'_>>]) {
         self.expect(now, steps);
-        let spot = &self.table.spot(key);
+        let hashed = &self.table.hash_key(key);
         for step in steps {
             match *step {
                 Step::Clear => self.forget(now, key),
-                Step::Put(hold) => self.put(now, spot, hold),
-                Step::Remove(token) => self.drop_grant(spot, token),
+                Step::Put(hold) => self.put(now, hashed, hold),
+                Step::Remove(token) => self.drop_grant(hashed, token),
                 Step::Ended(token, ending) => {
-                    if let Some(hold) = self.table.get(spot).and_then(|lock| lock.with_token(token))
+                    if let Some(hold) = self
+                        .table
+                        .get(hashed)
+                        .and_then(|lock| lock.with_token(token))
                     {
-                        self.endings.note(spot, hold.owner, token, ending);
+                        self.endings.note(hashed, hold.owner, token, ending);
                     }
                 }
                 Step::Evicted => {}
@@ -38,20 +41,24 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    fn put(&mut self, now: Instant, spot: &Spot<'_>, hold: Hold<'_>) {
+    fn put(&mut self, now: Instant, hashed: &HashedKey<'_>, hold: Hold<'_>) {
         self.tokens.observe(now, hold.lease.token);
-        self.table.ledger.toggle_placeholder(spot);
-        self.drop_grant(spot, hold.lease.token);
-        if let Some(earlier) = self.table.get(spot).and_then(|lock| lock.of(hold.owner)) {
-            self.drop_grant(spot, earlier.lease.token);
+        self.table.ledger.toggle_placeholder(hashed);
+        self.drop_grant(hashed, hold.lease.token);
+        if let Some(earlier) = self.table.get(hashed).and_then(|lock| lock.of(hold.owner)) {
+            self.drop_grant(hashed, earlier.lease.token);
         }
-        self.insert_hold(spot, hold);
-        self.table.ledger.toggle_placeholder(spot);
+        self.insert_hold(hashed, hold);
+        self.table.ledger.toggle_placeholder(hashed);
     }
 
-    fn drop_grant(&mut self, spot: &Spot<'_>, token: Token) {
-        if let Some(hold) = self.table.get(spot).and_then(|lock| lock.with_token(token)) {
-            self.remove_hold(spot, HoldBuf::from(hold).as_hold());
+    fn drop_grant(&mut self, hashed: &HashedKey<'_>, token: Token) {
+        if let Some(hold) = self
+            .table
+            .get(hashed)
+            .and_then(|lock| lock.with_token(token))
+        {
+            self.remove_hold(hashed, HoldBuf::from(hold).as_hold());
         }
     }
 
@@ -67,17 +74,17 @@ impl<P: Policy> Engine<P> {
 
     fn drop_lock(&mut self, now: Instant, key: Key<'_>, ending: Option<Ending>) {
         self.begin_step(1);
-        let spot = &self.table.spot(key);
-        while let Some(hold) = self.table.get(spot).and_then(|lock| lock.first_to_end()) {
+        let hashed = &self.table.hash_key(key);
+        while let Some(hold) = self.table.get(hashed).and_then(|lock| lock.first_to_end()) {
             let hold = HoldBuf::from(hold);
-            self.remove_hold(spot, hold.as_hold());
+            self.remove_hold(hashed, hold.as_hold());
             if let Some(ending) = ending.filter(|_| hold.lease.limit != Limit::CLOSED) {
                 let ending = if hold.lease.is_live(now) {
                     ending
                 } else {
                     Ending::Expired
                 };
-                self.note_ending(now, spot, hold.as_hold(), ending);
+                self.note_ending(now, hashed, hold.as_hold(), ending);
             }
         }
         self.waiting.wake_by(key, now);
@@ -98,7 +105,7 @@ impl<P: Policy> Engine<P> {
 
     /// A small part of the held names. Counting `part` up visits them all, over and over.
     pub fn held_names(&self, part: usize) -> Vec<KeyBuf> {
-        let locks = self.table.shard(part % crate::bounds::SHARDS);
+        let locks = self.table.segment(part % crate::bounds::SEGMENTS);
         locks.map(|(key, _)| key.into()).collect()
     }
 

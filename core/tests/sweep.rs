@@ -8,9 +8,9 @@ use fencepost_core::{Engine, Loss, Millis, Owner, Refusal, Token};
 use support::{Effects, START, acquire, engine, key};
 
 fn release(engine: &mut Engine<NoPolicy>, name: &str, token: Token) -> Result<bool, Refusal> {
-    let spots = [engine.spot(key(name.as_bytes()))];
+    let hashed_keys = [engine.hash_key(key(name.as_bytes()))];
     let owner = Owner(&START.0.to_le_bytes());
-    engine.release(START, &spots, (owner, token), &mut Effects::at(START))
+    engine.release(START, &hashed_keys, (owner, token), &mut Effects::at(START))
 }
 
 #[test]
