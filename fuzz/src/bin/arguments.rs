@@ -1,4 +1,5 @@
-//! The arguments of `LOCK.MACQUIRE`, which has all that the other commands have but a token.
+//! The arguments of `LOCK.MACQUIRE`, which has all that the other commands have but a token and
+//! a pattern.
 
 #![no_main]
 #![allow(dead_code, reason = "the included files have other uses")]
@@ -12,7 +13,7 @@ use std::collections::BTreeSet;
 
 use error::Error;
 use fencepost_core::bounds::{NAME_BYTES, OWNER_BYTES, SET_NAMES, TOKENS};
-use fencepost_core::{Limit, Millis, Patience};
+use fencepost_core::{Limit, Millis, Patience, Pattern};
 use parser::Parser;
 
 fn number(word: &[u8]) -> u64 {
@@ -26,9 +27,21 @@ fn check_token(args: &[&[u8]]) -> Result<(), Error> {
     Ok(())
 }
 
+/// A run in front can only widen a match, and the work stays within its stated bound.
+fn check_pattern(args: &[&[u8]]) -> Result<(), Error> {
+    let (pattern, name) = (Parser(args).pattern()?, args[args.len() - 1]);
+    let mut steps = 0;
+    if pattern.matches(name, &mut steps) {
+        let wider = Pattern::new(&[b"*", args[0]].concat());
+        assert!(wider.matches(&[b"x", name].concat(), &mut 0));
+    }
+    assert!(steps <= (name.len() + 1) * (args[0].len() + 1));
+    Ok(())
+}
+
 fn check_set(args: &[&[u8]]) -> Result<(), Error> {
-    let mut words = Parser(args);
-    let names = words
+    let mut parser = Parser(args);
+    let names = parser
         .names()?
         .inspect(|(name, word)| assert_eq!(name, word));
     let names: Vec<_> = names.map(|(name, _)| name).collect();
@@ -37,7 +50,7 @@ fn check_set(args: &[&[u8]]) -> Result<(), Error> {
     assert!((1..=SET_NAMES).contains(&names.len()));
     assert!(names.iter().all(|name| name.len() <= NAME_BYTES));
 
-    let request = words.request()?;
+    let request = parser.request()?;
     assert!(request.owner.0 == rest[0] && (1..=OWNER_BYTES).contains(&rest[0].len()));
     let after = |keyword: &[u8]| {
         let mut pairs = rest[1..].windows(2);
@@ -56,7 +69,7 @@ fn check_set(args: &[&[u8]]) -> Result<(), Error> {
 
 libfuzzer_sys::fuzz_target!(|line: &[u8]| {
     let args = fencepost_fuzz::words(line);
-    for result in [check_token(&args), check_set(&args)] {
+    for result in [check_token(&args), check_pattern(&args), check_set(&args)] {
         if let Err(Error(text)) = result {
             assert!(text.starts_with("ERR ") && text.len() < 400, "{text}");
             fencepost_fuzz::assert_one_line(&text);
