@@ -243,6 +243,41 @@ fn the_top_names_are_found_among_more_queues_than_are_looked_at() {
 }
 
 #[test]
+fn a_page_of_shared_names_stops_at_its_count() {
+    let (mut server, names) = (Server::new(), names(20_000));
+    for name in names.chunks(1) {
+        for owner in ["first", "second"] {
+            (server.ask(name, owner, Limit::SHARED, Patience::Try)).unwrap();
+        }
+    }
+    let (mut next, mut seen) = (Some(Cursor::default()), Vec::new());
+    while let Some(cursor) = next {
+        let page;
+        (page, next) = (server.engine).list(START, Db(0), (cursor, 3), &Pattern::new(b"*"));
+        // Names that share a position come together.
+        assert!(page.len() <= 5, "{}", page.len());
+        seen.extend(page.iter().map(|lock| lock.name));
+    }
+    seen.sort_unstable();
+    assert!(seen.into_iter().eq(names.iter().map(String::as_bytes)));
+}
+
+#[test]
+fn a_purge_follows_its_locks_when_databases_trade_places() {
+    let (mut server, names) = (Server::new(), names(2));
+    let mut purge = Revocation::purge(Db(0), Pattern::new(b"*"));
+    for name in names.chunks(1) {
+        (server.ask(name, "owner", Limit::EXCLUSIVE, Patience::Try)).unwrap();
+        server.engine.swap(Db(0), Db(1));
+    }
+    server.engine.next_to_revoke(START, &mut purge);
+    server.engine.swap(Db(0), Db(1));
+    purge.swap(Db(0), Db(1));
+    assert_eq!(server.carry_out(purge), 1);
+    assert!(server.engine.has_lock(key(names[1].as_bytes())));
+}
+
+#[test]
 fn ending_recovery_revokes_many_holders_a_little_at_a_time() {
     let (mut crashed, mut server, names) = (Server::new(), Server::new(), names(1));
     crashed.engine.tick(clocks(START));

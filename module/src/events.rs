@@ -43,6 +43,9 @@ impl Node {
             Event::Swapped(first, second) => {
                 self.engine.swap(first, second);
                 self.outputs.keys.swap(first, second);
+                for (revocation, _) in &mut self.revocations {
+                    revocation.swap(first, second);
+                }
             }
             Event::LoadStarted { from_primary } => self.loading.is_from_primary = from_primary,
             Event::LoadEnded => self.load_ended(ctx),

@@ -301,6 +301,10 @@ fn random_commands_neither_crash_nor_panic() {
                         words.choose(&mut random).unwrap()
                     });
                 }
+                // Valkey 9.1 with I/O threads dies of one of its own commands that lacks a key.
+                if !request[0].starts_with(b"LOCK.") {
+                    request.resize(request.len().max(3), b"1");
+                }
                 request
             };
             let requests: Vec<_> = (0..100).map(&mut request).collect();

@@ -322,6 +322,34 @@ fn a_replica_that_crashed_and_is_promoted_before_it_catches_up_trusts_no_stale_g
 }
 
 #[test]
+fn a_released_grant_stays_dead_when_both_nodes_restart_from_before_its_release() {
+    each_flavor(|flavor| {
+        let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
+        let mut client = pair.nodes[0].client();
+        let stale = client.take("job alice");
+        // A sync that comes between them would part the two snapshots.
+        client.ok("CLIENT PAUSE 600000 WRITE");
+        pair.nodes[1].catch_up(&pair.nodes[0]);
+        for node in &pair.nodes {
+            node.ok("SAVE");
+        }
+        client.ok("CLIENT UNPAUSE");
+        client.release("job alice", stale);
+        client.call("LOCK.ACQUIRE job bob TTL 20000").token();
+        pair.nodes[1].kill();
+        pair.nodes[0].restart();
+        pair.rejoin(1, 0);
+        pair.settle();
+        assert_eq!(pair.nodes[0].info_int("sync_partial_ok"), 1);
+        pair.switch_over(0, 1);
+
+        let info = pair.nodes[1].ok("LOCK.INFO job");
+        let left = info.field("holders").items()[0].field("ttl_ms").int();
+        assert!(left <= 26_000, "it outlasts the holdback by {left} ms");
+    });
+}
+
+#[test]
 fn a_snapshot_from_another_server_keeps_its_leases() {
     each_flavor(|flavor| {
         let (mut old, mut new) = (Server::start(flavor), Server::start(flavor));

@@ -182,6 +182,44 @@ fn a_server_that_moves_onto_a_crashed_ones_file_keeps_its_leases_for_it() {
 }
 
 #[test]
+fn a_server_that_moves_onto_a_damaged_file_keeps_its_doubt_for_a_restart_there() {
+    each_flavor(|flavor| {
+        let mut crashed = Server::start(flavor);
+        let holds = Holds::take(&crashed, "");
+        crashed.kill();
+        fs::write(crashed.recovery_file(), "damaged").unwrap();
+        let mut mover = in_dir_of(&crashed);
+        mover.restart();
+        mover.ok(format!("CONFIG SET port {}", crashed.port()));
+        mover.kill();
+        crashed.restart();
+        holds.assert_exclude(&crashed);
+    });
+}
+
+#[test]
+fn a_move_that_is_undone_leaves_nothing_held_back() {
+    each_flavor(|flavor| {
+        for state in [DiskState::Working, DiskState::OutOfSpace] {
+            let (other, setup) = (tempfile::tempdir().unwrap(), Server::builder(flavor));
+            let (disk, setup) = Disk::under(setup.args("--enable-protected-configs yes"));
+            let mut server = setup.start();
+            let holds = Holds::take(&server, "");
+            disk.set(state);
+            server.ok(["CONFIG", "SET", "dir", other.path().to_str().unwrap()]);
+            disk.set(DiskState::Working);
+            for dir in [server.dir(), other.path(), server.dir()] {
+                server.ok(["CONFIG", "SET", "dir", dir.to_str().unwrap()]);
+            }
+            holds.release(&server);
+            server.shutdown("SAVE");
+            server.restart();
+            assert_eq!(*server.ok("LOCK.RECOVERY STATUS").field("active"), 0);
+        }
+    });
+}
+
+#[test]
 fn a_restart_in_a_dir_that_the_file_did_not_fit_into_frees_nothing() {
     each_flavor(|flavor| {
         let (full, setup) = (tempfile::tempdir().unwrap(), Server::builder(flavor));

@@ -43,13 +43,16 @@ impl<P: Policy> Engine<P> {
     }
 
     /// Holds back whatever the loaded data cannot account for. `id` is unique to this start.
+    ///
+    /// Gives the locks that it has changed, which replicas must be sent. One that resumes from the
+    /// same stale point would otherwise trust a released grant again once it is promoted.
     pub fn recover(
         &mut self,
         now: Instant,
         evidence: &Evidence,
         id: u64,
         (role, scope): (Role, Option<Slots>),
-    ) {
+    ) -> Vec<KeyBuf> {
         let mut holdback = evidence.compare(&self.table.ledger, id);
         holdback.scope = scope;
         // Stale data may bring back a lease that was released long ago. A token that the last run
@@ -57,8 +60,8 @@ impl<P: Policy> Engine<P> {
         let ends: Vec<_> = (0..CELLS)
             .map(|cell| evidence.stale_leases_end(&self.table.ledger, cell))
             .collect();
-        match role {
-            _ if ends.iter().all(Option::is_none) => {}
+        let changed = match role {
+            _ if ends.iter().all(Option::is_none) => Vec::new(),
             Role::Primary => self.doubt_leases(evidence.token_floor, &ends),
             // Its primary still has the sound ones among these, and will never send them again. So
             // they stay as they are, and are doubted only until it has caught up. Cut short, one
@@ -66,9 +69,11 @@ impl<P: Policy> Engine<P> {
             Role::Replica => {
                 let cells = ends.iter().map(Option::is_some).collect();
                 self.recovery.doubt(evidence.token_floor, cells);
+                Vec::new()
             }
-        }
+        };
         self.learn_holdback(now, holdback);
+        changed
     }
 
     /// Says whether it was news.
@@ -129,7 +134,7 @@ impl<P: Policy> Engine<P> {
 
     /// Doubts the grants up to `newest` in each cell that has an end, and brings their deadlines
     /// forward to it, for the sweep to act on.
-    fn doubt_leases(&mut self, newest: Token, ends: &[Option<Instant>]) {
+    fn doubt_leases(&mut self, newest: Token, ends: &[Option<Instant>]) -> Vec<KeyBuf> {
         let mut doubts = Vec::new();
         for (key, lock) in self.table.iter() {
             if let Some(end) = ends[self.table.hash_key(key).cell()] {
@@ -137,9 +142,13 @@ impl<P: Policy> Engine<P> {
                 doubts.extend(holds.map(|hold| (KeyBuf::from(key), HoldBuf::from(hold), end)));
             }
         }
+        let mut changed = Vec::new();
         for (key, hold, end) in doubts {
             let lease = hold.lease.doubted(end.min(hold.lease.deadline));
             self.replace_lease(&self.table.hash_key(key.as_key()), hold.as_hold(), lease);
+            changed.push(key);
         }
+        changed.dedup();
+        changed
     }
 }

@@ -64,6 +64,16 @@ impl Revocation {
         !matches!(self.search, Search::HeldBack { .. })
     }
 
+    /// Follows its locks when two databases trade places. Else it would go on to revoke the other's.
+    pub fn swap(&mut self, first: Db, second: Db) {
+        if let Search::Awaited(db, ..) | Search::Held(db, ..) = &mut self.search {
+            *db = db.swapped(first, second);
+        }
+        for name in &mut self.names {
+            name.db = name.db.swapped(first, second);
+        }
+    }
+
     /// Leaves the name in hand as it is.
     pub fn skip(&mut self) {
         self.names.pop();

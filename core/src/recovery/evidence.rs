@@ -28,18 +28,21 @@ impl Evidence {
     /// that the machine's boot cannot be identified.
     pub fn read(bytes: &[u8], boot: &[u8], clocks: Clocks, max_ttl: Millis) -> Self {
         let boot = (!boot.is_empty()).then(|| boot_value(boot));
-        Self::read_with_header(bytes, boot, clocks).unwrap_or_else(|| {
-            let unknown = Cell {
-                digest: None,
-                leased_until: clocks.now + max_ttl,
-                held_back_until: clocks.now,
-            };
-            Self {
-                token_floor: Token((clocks.now + UNSYNCED_TOKENS).0),
-                cause: Cause::Damage,
-                cells: vec![unknown; CELLS],
-            }
-        })
+        Self::read_with_header(bytes, boot, clocks)
+            .unwrap_or_else(|| Self::damaged(clocks.now, max_ttl))
+    }
+
+    pub(super) fn damaged(now: Instant, max_ttl: Millis) -> Self {
+        let unknown = Cell {
+            digest: None,
+            leased_until: now + max_ttl,
+            held_back_until: now,
+        };
+        Self {
+            token_floor: Token((now + UNSYNCED_TOKENS).0),
+            cause: Cause::Damage,
+            cells: vec![unknown; CELLS],
+        }
     }
 
     /// `None` if nothing at all can be believed.

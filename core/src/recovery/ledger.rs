@@ -82,10 +82,13 @@ impl Ledger {
 
     /// Keeps what a file says that this ledger is about to replace while it runs. That may be all
     /// that is left of a crashed server's leases, which its restart will look for here. They are
-    /// not this server's, so it holds nothing back for them itself.
-    pub fn carry(&mut self, other: &[u8], clocks: Clocks) {
+    /// not this server's, so it holds nothing back for them itself. A file that cannot be read
+    /// stands for leases as long as `if_damaged`.
+    pub fn carry(&mut self, other: &[u8], clocks: Clocks, if_damaged: Option<Millis>) {
         let boot = self.words.get(word::BOOT);
-        let Some(evidence) = Evidence::read_with_header(other, Some(boot), clocks) else {
+        let Some(evidence) = Evidence::read_with_header(other, Some(boot), clocks)
+            .or_else(|| Some(Evidence::damaged(clocks.now, if_damaged?)))
+        else {
             return;
         };
         self.note_token(evidence.token_floor);

@@ -31,8 +31,8 @@ impl Segment {
         self.singles.iter().map(Lock::Single).chain(several)
     }
 
-    /// Visits the locks from a position on, a bucket at a time until `visit` says that it has had
-    /// enough, and gives the position that follows them.
+    /// Visits the locks in order from a position on, until `visit` says that it has had enough, and
+    /// gives the position that follows them.
     ///
     /// A lock's position is its hash's low bits, reversed. So each bucket has one stretch of
     /// positions, which a split only divides, and a position means the same however the table changes.
@@ -42,23 +42,29 @@ impl Segment {
         hasher: &impl BuildHasher,
         mut visit: impl FnMut(Lock<'a>) -> ControlFlow<()>,
     ) -> u64 {
-        let position =
-            |lock: &Lock<'_>| u64::from((hasher.hash_one(lock.name()) as u32).reverse_bits());
-        let (start, mut end, mut is_enough) = (u64::from(from), u64::from(from), false);
-        while end < POSITIONS && !is_enough {
-            let (bucket, bits) = self.singles.bucket_at((end as u32).reverse_bits().into());
-            for lock in bucket
-                .map(Lock::Single)
-                .filter(|lock| start <= position(lock))
-            {
-                is_enough |= visit(lock).is_break();
-            }
-            end = (end + 1).next_multiple_of(POSITIONS >> bits);
-        }
+        let if_ahead = |lock: Lock<'a>| {
+            let position = (hasher.hash_one(lock.name()) as u32).reverse_bits();
+            (from <= position).then_some((u64::from(position), lock))
+        };
         let several = self.several.iter().map(|holders| Lock::Several(holders));
-        let others = self.singles.newest().map(Lock::Single).chain(several);
-        (others.filter(|lock| (start..end).contains(&position(lock))))
-            .for_each(|lock| _ = visit(lock));
+        let unbucketed = self.singles.newest().map(Lock::Single).chain(several);
+        let mut unbucketed: Vec<_> = unbucketed.filter_map(if_ahead).collect();
+        let mut end = u64::from(from);
+        while end < POSITIONS {
+            let (bucket, bits) = self.singles.bucket_at((end as u32).reverse_bits().into());
+            end = (end + 1).next_multiple_of(POSITIONS >> bits);
+            let mut stretch: Vec<_> = (bucket.map(Lock::Single).filter_map(if_ahead))
+                .chain(unbucketed.extract_if(.., |(position, _)| *position < end))
+                .collect();
+            stretch.sort_unstable_by_key(|(position, _)| *position);
+            // A cursor cannot part locks that share a position.
+            for alike in stretch.chunk_by(|a, b| a.0 == b.0) {
+                let breaks = alike.iter().filter(|(_, lock)| visit(*lock).is_break());
+                if breaks.count() > 0 {
+                    return alike[0].0 + 1;
+                }
+            }
+        }
         end
     }
 

@@ -105,8 +105,12 @@ impl Claim {
     }
 }
 
-/// The bytes of the file at the end of any forwards, and its path if there were any.
-pub fn follow_forwards(mut bytes: Vec<u8>) -> (Vec<u8>, Option<PathBuf>) {
+/// The bytes of the file at the end of any forwards, and its path if there were any. `None` if that
+/// is `own`, which is never opened a second time, since closing it would drop its lock.
+pub fn follow_forwards(
+    mut bytes: Vec<u8>,
+    own: Option<&Claim>,
+) -> Option<(Vec<u8>, Option<PathBuf>)> {
     let mut last = None;
     for _ in 0..FORWARDS {
         let forward = bytes.strip_prefix(FORWARD).map(CStr::from_bytes_until_nul);
@@ -114,9 +118,12 @@ pub fn follow_forwards(mut bytes: Vec<u8>) -> (Vec<u8>, Option<PathBuf>) {
             break;
         };
         let path = last.insert(PathBuf::from(OsStr::from_bytes(path.to_bytes())));
+        if own.is_some_and(|own| own.is_at(path)) {
+            return None;
+        }
         bytes = File::open(path).map_or(Vec::new(), |file| read(&file));
     }
-    (bytes, last)
+    Some((bytes, last))
 }
 
 /// One byte more than it should have shows that it is too long.

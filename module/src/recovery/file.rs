@@ -30,6 +30,8 @@ pub struct RecoveryFile {
     /// Within `dir`, which is the working directory.
     name: PathBuf,
     claim: Option<Arc<Claim>>,
+    /// The file to which this server is moving, until that has been written.
+    next: Option<Arc<Claim>>,
     /// What the last run left. It stays as it is until the data has been compared with it, in case
     /// this run dies while loading.
     inherited: Option<Vec<u8>>,
@@ -77,7 +79,9 @@ impl RecoveryFile {
             }
         };
         let max_ttl = settings::for_engine().max_ttl;
-        let (bytes, moved_to) = inherited.clone().map(follow_forwards).unzip();
+        let (bytes, moved_to) = (inherited.clone())
+            .and_then(|bytes| follow_forwards(bytes, None))
+            .unzip();
         let evidence = bytes.map(|bytes| Evidence::read(&bytes, &boot, clocks, max_ttl));
         let moved_to = moved_to.flatten();
         if let Some(path) = &moved_to {
@@ -89,6 +93,7 @@ impl RecoveryFile {
             name,
             unsynced: claim.iter().cloned().collect(),
             claim,
+            next: None,
             inherited,
             moved_to,
             sync: None,
@@ -153,6 +158,9 @@ impl RecoveryFile {
     }
 
     fn mend(&mut self, locked: Locked<'_>, now: Instant, ledger: &mut Ledger) -> io::Result<()> {
+        if let Some(abandoned) = self.next.take_if(|next| !next.is_at(&self.name)) {
+            self.leave(abandoned);
+        }
         let claim = match self.claim.as_ref().filter(|claim| claim.is_at(&self.name)) {
             Some(claim) => {
                 claim.lock()?;
@@ -161,21 +169,33 @@ impl RecoveryFile {
                 }
                 claim.clone()
             }
-            // If it cannot be written it stays, so that a restart there holds every name back.
-            None => {
-                let (claim, _) = Claim::take(&self.name)?;
-                ledger.carry(&follow_forwards(claim.read()).0, with_wall(now));
-                Arc::new(claim)
-            }
+            None => self.claim_next(now, ledger)?,
         };
         claim.write(&ledger.unfinished_bytes())?;
         ledger.keep_in(ffi::map_file(locked, claim.file())?);
-        self.needs_rewrite = false;
+        (self.needs_rewrite, self.next) = (false, None);
         if let Some(last) = self.claim.replace(claim.clone()) {
             self.leave(last);
         }
         ffi::notice(&format!("wrote the recovery file {:?} afresh", claim.path));
         Ok(())
+    }
+
+    /// Claims the file that now has the name, and takes over what it says. If it cannot then be
+    /// written it stays, so that a restart there holds every name back.
+    fn claim_next(&mut self, now: Instant, ledger: &mut Ledger) -> io::Result<Arc<Claim>> {
+        if let Some(next) = &self.next {
+            return Ok(next.clone());
+        }
+        let (next, is_new) = Claim::take(&self.name)?;
+        let own = self.claim.as_deref();
+        if let Some((bytes, _)) = follow_forwards(next.read(), own).filter(|_| !is_new) {
+            // What has taken the place of this server's own file was no other server's.
+            let is_move = own.is_none_or(|own| own.path != next.path);
+            let if_damaged = is_move.then(|| settings::for_engine().max_ttl);
+            ledger.carry(&bytes, with_wall(now), if_damaged);
+        }
+        Ok(self.next.insert(Arc::new(next)).clone())
     }
 
     /// Makes a file that is no longer written name the one that is. Else a later start from there

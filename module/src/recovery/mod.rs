@@ -10,7 +10,7 @@ use fencepost_core::{Instant, Millis, Role, Token};
 
 pub use self::file::RecoveryFile;
 use crate::commands::Call;
-use crate::ffi::{self, Ctx};
+use crate::ffi::{self, Ctx, Target};
 use crate::node::Node;
 use crate::slots::Shard;
 use crate::{cluster, settings};
@@ -41,19 +41,28 @@ impl Node {
             true => Role::Primary,
             false => Role::Replica,
         };
+        let mut doubted = Vec::new();
         if let Some(evidence) = self.evidence.take() {
             self.engine.resume_tokens(clocks.now, &evidence);
             if settings::recovery() {
                 let (id, served) = (cluster::unique_id(), shard.map(|it| it.served()));
                 self.own_holdback = Some((id, evidence.token_floor));
-                self.engine
-                    .recover(clocks.now, &evidence, id, (role, served));
+                doubted = (self.engine).recover(clocks.now, &evidence, id, (role, served));
             }
         }
         self.engine.tick(clocks);
         self.has_started = true;
         (self.recovery_file).take_over(ctx, clocks, self.engine.ledger());
         self.tend_cluster(ctx);
+        for key in doubted {
+            ctx.select(key.db);
+            self.replicate_copy(
+                ctx,
+                Target::Both,
+                key.as_key(),
+                self.outputs.keys.is_keyless(key.as_key()),
+            );
+        }
         if self.log_recovery() && role == Role::Primary {
             self.announce_soon();
         }
