@@ -107,6 +107,10 @@ impl Nemesis {
         if plan.recipe == Recipe::SetNx {
             setup = setup.without_module();
         }
+        if plan.flavor == Flavor::Valkey91 {
+            // Eight I/O threads that never sleep would leave a small machine no time for any grant.
+            setup = setup.args("--io-threads-always-active no");
+        }
         let skews = (0..6).map(|_| rng.random_range(-2..=2));
         let clocks: Vec<_> = skews.map(|skew| (WallClock::ahead(skew), skew)).collect();
         let setup = |node: usize| clocks[node].0.drive(setup.clone());
