@@ -1,6 +1,12 @@
 //! Every fixed bound of the lock logic, with its reason.
 
+use std::ops::RangeInclusive;
+
 use crate::Millis;
+
+const fn unless_tiny(usual: usize, tiny: usize) -> usize {
+    if cfg!(feature = "tiny") { tiny } else { usual }
+}
 
 /// A name is copied into a policy's frame, so it must be small.
 pub const NAME_BYTES: usize = 1024;
@@ -30,7 +36,7 @@ pub const RECONNECT_GRACE: Millis = Millis(2_000);
 pub const CALLERS: usize = 16;
 
 /// Ended grants remembered, to tell a resent release from a lost lease.
-pub const ENDINGS: usize = 1 << 16;
+pub const ENDINGS: usize = unless_tiny(1 << 16, 64);
 /// Steps of one deadlock search. A cycle too large to find still ends with its leases.
 pub const DEADLOCK_STEPS: usize = 3_000;
 /// Edges that one `DEADLOCK` error spells out.
@@ -49,11 +55,36 @@ pub const ANSWER_WORK: usize = 2;
 pub const SEARCH_STEPS_PER_WORK: usize = 4;
 
 /// Parts of the lock table, and of the queues. Each grows and is swept alone, so ten million locks stall nobody.
-pub const SEGMENTS: usize = 1 << 10;
+pub const SEGMENTS: usize = unless_tiny(1 << 10, 4);
 /// Locks read at each tick to shorten the times in the recovery ledger: under a millisecond's work.
 pub const TIGHTENING_STEPS: usize = 5_000;
 /// Groups of names that recovery tells apart. A thousand leases touch 6% of them.
-pub const CELLS: usize = 1 << 14;
+pub const CELLS: usize = unless_tiny(1 << 14, 16);
+
+/// As Redis Cluster has.
+pub const SLOTS: usize = unless_tiny(1 << 14, 8);
+/// Locks that one step of a walk over the table looks at.
+pub const WALK_WORK: usize = unless_tiny(8_000, 2);
+/// What copying or dropping a hold counts for there.
+pub const COPY_WORK: usize = unless_tiny(32, 1);
+/// How often a node reads the cluster's state unasked. In a large cluster, less often.
+pub const VIEW_PERIOD: Millis = Millis(100);
+pub const VIEW_PAUSE_PER_NODE: Millis = Millis(10);
+/// How often a primary tells the other nodes how long its leases are.
+pub const ANNOUNCE_PERIOD: Millis = Millis(1_000);
+/// The first and the longest pause between questions about slots. The other end of a move mostly
+/// learns of it within the first.
+pub const ASK_PAUSES: RangeInclusive<Millis> = Millis(5)..=Millis(250);
+/// After this a page of locks is asked for again.
+pub const PULL_PAUSE: Millis = Millis(200);
+/// After this much silence either side may give a hand-over up.
+pub const HANDOVER_PATIENCE: Millis = Millis(1_000);
+/// How long slots that have never been held wait for nodes that may not run the module.
+pub const FIRST_POLL_PATIENCE: Millis = Millis(2_000);
+/// How long a primary that has lost its last slot keeps their locks for the new owners to pull.
+pub const REMNANT_LIFE: Millis = Millis(60_000);
+/// Messages that wait while a node cannot write. Older ones are dropped, and sent again.
+pub const QUEUED_MESSAGES: usize = 512;
 
 /// Entries that `LOCK.LOG` keeps.
 pub const LOG_ENTRIES: usize = 256;

@@ -89,11 +89,6 @@ pub struct Holders {
 }
 
 impl Holders {
-    /// The first node of each index.
-    pub const BASE_BYTES: usize = 1100;
-    /// The indexes, measured with half-full nodes and a 36-byte owner.
-    pub const BYTES_PER_HOLDER: usize = 280;
-
     pub fn new(name: &[u8]) -> Self {
         Self {
             name: name.into(),

@@ -54,15 +54,4 @@ impl Holdings {
             held.map(move |(_, name)| Key { db, name })
         })
     }
-
-    /// Takes out one database's names, or all, for the caller to drop where it stalls nobody.
-    pub fn flush(&mut self, db: Option<Db>) -> Vec<(Db, Index)> {
-        let is_flushed = |held: &Db, _: &mut Index| db.is_none_or(|db| db == *held);
-        self.by_db.extract_if(.., is_flushed).collect()
-    }
-
-    pub fn swap(&mut self, first: Db, second: Db) {
-        let swapped = |(db, index): (Db, Index)| (db.swapped(first, second), index);
-        self.by_db = (std::mem::take(&mut self.by_db).into_iter().map(swapped)).collect();
-    }
 }

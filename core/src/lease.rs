@@ -14,6 +14,8 @@ pub struct Lease {
     pub revision: u16,
     pub limit: Limit,
     pub terms: Terms,
+    /// A plain key of its name shows it to clients that lock with `SET NX`.
+    pub is_mirrored: bool,
 }
 
 /// The revision of a lease that was loaded from stale data. No renewal reaches it.

@@ -1,7 +1,7 @@
 //! Fencepost's lock logic.
 //!
 //! Nothing here knows Redis, wasm or a clock: time is an argument, and effects go to the caller's
-//! [`Outside`]. Start at [`Engine`].
+//! [`Outside`]. [`Engine`] is the lock, and [`node::Node`] says when it may be used.
 
 #![forbid(unsafe_code)]
 
@@ -12,12 +12,14 @@ mod holders;
 mod holdings;
 pub mod insight;
 mod lease;
+pub mod node;
 mod outside;
 mod pattern;
 pub mod policy;
 pub mod record;
 pub mod recovery;
 mod refusal;
+pub mod slots;
 mod table;
 mod tokens;
 mod types;
@@ -28,6 +30,6 @@ pub use lease::{Hold, Lease};
 pub use outside::{Admission, Answer, Caller, Change, Grant, Outside};
 pub use pattern::Pattern;
 pub use refusal::{Loss, Refusal};
-pub use table::{Cursor, HashedKey};
+pub use table::{Cursor, HashedKey, Position};
 pub use types::*;
 pub use waiting::WaiterId;

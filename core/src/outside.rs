@@ -39,12 +39,20 @@ pub enum Change<'a> {
     Renewed(Hold<'a>),
     /// The lease ended, and this closed one keeps everybody out for a while.
     Closed(Hold<'a>, Ending),
-    Ended {
-        token: Token,
-        /// `None` when it is a closure that ends.
-        ending: Option<Ending>,
-        was_last: bool,
-    },
+    /// The ending is `None` when it is a closure that ends.
+    Ended(Hold<'a>, Option<Ending>),
+}
+
+impl<'a> Change<'a> {
+    #[inline(always)]
+    pub fn hold(self) -> Hold<'a> {
+        match self {
+            Self::Granted(hold)
+            | Self::Renewed(hold)
+            | Self::Closed(hold, _)
+            | Self::Ended(hold, _) => hold,
+        }
+    }
 }
 
 /// Whether names may be granted to a waiter, whose own command was checked long ago.
@@ -57,7 +65,10 @@ pub enum Admission {
 
 pub trait Outside {
     /// Asked before each hand-off. A set's writes names other than the one being worked on.
-    fn admit(&mut self, db: Db, names: &[Bytes]) -> Admission;
+    fn admit(&mut self, db: Db, names: &[Bytes], mirrors: bool) -> Admission;
+
+    /// Whether the keyspace has a key of this name, which a mirrored grant must wait out.
+    fn has_key(&mut self, key: Key<'_>) -> bool;
 
     fn changed(&mut self, key: Key<'_>, change: Change<'_>);
 

@@ -71,7 +71,7 @@ pub enum Objection {
 pub enum Ending {
     Released,
     Expired,
-    /// By `LOCK.REVOKE`, or by deleting or overwriting the key.
+    /// By `LOCK.REVOKE`, `LOCK.PURGE` or `LOCK.RECOVERY END`.
     Revoked,
     /// Replicas did not confirm the grant, and nobody was told of it.
     Withdrawn,

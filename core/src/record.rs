@@ -1,4 +1,4 @@
-//! The stored form of locks: one format for replication, the AOF, snapshots and `DUMP`.
+//! The stored form of locks: one format for replication, the AOF, snapshots and hand-overs.
 //!
 //! A record is a version byte, a wall stamp and a run of steps, in postcard's encoding. The types
 //! here are the format: add variants at the end, and change nothing else without a new version.
@@ -30,17 +30,26 @@ impl From<postcard::Error> for Damage {
 }
 
 /// One step of a record about one name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Step<H> {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step<'a> {
     /// Drops every hold, ahead of a full copy.
     Clear,
     /// Adds a hold, or replaces the one with its owner or token.
-    Put(H),
+    Put(Hold<'a>),
     Remove(Token),
     /// Tells how a grant ended, ahead of its removal or closure.
     Ended(Token, Ending),
-    /// The key is about to be evicted, and the lock outlives it.
+}
+
+#[derive(Serialize, Deserialize)]
+enum StoredStep<'a> {
+    Clear,
+    Put(#[serde(borrow)] StoredHold<'a>),
+    Remove(Token),
+    Ended(Token, Ending),
+    /// Found only in what 0.1.0 stored. It changes no lock.
     Evicted,
+    PutMirrored(StoredHold<'a>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -95,25 +104,18 @@ pub(crate) fn check_span(micros: u64) -> Result<u64, Damage> {
 pub struct Writer(Vec<u8>);
 
 impl Writer {
-    pub fn step(&mut self, clocks: Clocks, step: Step<Hold<'_>>) {
+    pub fn step(&mut self, clocks: Clocks, step: Step<'_>) {
         if self.0.is_empty() {
             begin(&mut self.0, clocks);
         }
         let stored = match step {
-            Step::Clear => Step::Clear,
-            Step::Put(Hold { owner, lease }) => Step::Put(StoredHold {
-                owner: owner.0,
-                token: lease.token,
-                left_us: lease.deadline.micros_since(clocks.now),
-                held_us: clocks.now.micros_since(lease.granted),
-                ttl: lease.ttl,
-                revision: lease.revision,
-                limit: lease.limit,
-                terms: lease.terms,
-            }),
-            Step::Remove(token) => Step::Remove(token),
-            Step::Ended(token, ending) => Step::Ended(token, ending),
-            Step::Evicted => Step::Evicted,
+            Step::Clear => StoredStep::Clear,
+            Step::Put(hold) if hold.lease.is_mirrored => {
+                StoredStep::PutMirrored(StoredHold::new(clocks.now, hold))
+            }
+            Step::Put(hold) => StoredStep::Put(StoredHold::new(clocks.now, hold)),
+            Step::Remove(token) => StoredStep::Remove(token),
+            Step::Ended(token, ending) => StoredStep::Ended(token, ending),
         };
         append(&mut self.0, &stored);
     }
@@ -125,7 +127,8 @@ impl Writer {
                 self.step(clocks, Step::Ended(hold.lease.token, ending));
                 self.step(clocks, Step::Put(hold));
             }
-            Change::Ended { token, ending, .. } => {
+            Change::Ended(hold, ending) => {
+                let token = hold.lease.token;
                 if let Some(ending) = ending {
                     self.step(clocks, Step::Ended(token, ending));
                 }
@@ -144,31 +147,36 @@ impl Writer {
         &self.0
     }
 
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.0
+    }
+
     pub fn clear(&mut self) {
         self.0.clear();
     }
 }
 
 /// Reads a whole record, with its times on the local clock.
-pub fn read(bytes: &[u8], clocks: Clocks) -> Result<Vec<Step<Hold<'_>>>, Damage> {
+pub fn read(bytes: &[u8], clocks: Clocks) -> Result<Vec<Step<'_>>, Damage> {
     let (stamp, mut rest) = open(bytes)?;
     let mut steps = Vec::new();
     while !rest.is_empty() {
-        let stored: Step<StoredHold<'_>>;
+        let stored: StoredStep<'_>;
         (stored, rest) = postcard::take_from_bytes(rest)?;
         steps.push(match stored {
-            Step::Clear => Step::Clear,
-            Step::Put(hold) => Step::Put(hold.localise(stamp, clocks)?),
-            Step::Remove(token) => Step::Remove(token),
-            Step::Ended(token, ending) => Step::Ended(token, ending),
-            Step::Evicted => Step::Evicted,
+            StoredStep::Clear => Step::Clear,
+            StoredStep::Put(hold) => Step::Put(hold.localise(stamp, clocks, false)?),
+            StoredStep::PutMirrored(hold) => Step::Put(hold.localise(stamp, clocks, true)?),
+            StoredStep::Remove(token) => Step::Remove(token),
+            StoredStep::Ended(token, ending) => Step::Ended(token, ending),
+            StoredStep::Evicted => continue,
         });
     }
     Ok(steps)
 }
 
 /// Reads a record that must be a full copy of a lock whose holders fit together.
-pub fn read_copy(bytes: &[u8], clocks: Clocks) -> Result<Vec<Step<Hold<'_>>>, Damage> {
+pub fn read_copy(bytes: &[u8], clocks: Clocks) -> Result<Vec<Step<'_>>, Damage> {
     let steps = read(bytes, clocks)?;
     let Some((Step::Clear, holds)) = steps.split_first() else {
         return Err(Damage::Garbled);
@@ -187,7 +195,20 @@ pub fn read_copy(bytes: &[u8], clocks: Clocks) -> Result<Vec<Step<Hold<'_>>>, Da
 }
 
 impl<'a> StoredHold<'a> {
-    fn localise(self, stamp: u64, clocks: Clocks) -> Result<Hold<'a>, Damage> {
+    fn new(now: Instant, Hold { owner, lease }: Hold<'a>) -> Self {
+        Self {
+            owner: owner.0,
+            token: lease.token,
+            left_us: lease.deadline.micros_since(now),
+            held_us: now.micros_since(lease.granted),
+            ttl: lease.ttl,
+            revision: lease.revision,
+            limit: lease.limit,
+            terms: lease.terms,
+        }
+    }
+
+    fn localise(self, stamp: u64, clocks: Clocks, is_mirrored: bool) -> Result<Hold<'a>, Damage> {
         if !(1..=OWNER_BYTES).contains(&self.owner.len()) {
             return Err(Damage::Impossible("owner"));
         }
@@ -206,6 +227,7 @@ impl<'a> StoredHold<'a> {
                 revision: self.revision,
                 limit: self.limit,
                 terms: self.terms,
+                is_mirrored,
             },
         })
     }

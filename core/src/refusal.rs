@@ -29,8 +29,16 @@ pub enum Refusal {
     Purged,
     #[error("ERR fencepost has stopped granting after an internal error; see LOCK.DOCTOR")]
     Stopped,
-    #[error("WRONGTYPE Operation against a key holding the wrong kind of value")]
-    WrongType,
+    #[error("ERR the module was loaded with `uninstall`")]
+    Uninstalling,
+    #[error("READONLY only a primary answers this command")]
+    NotPrimary,
+    #[error(
+        "TRYAGAIN the locks of slot {0} have yet to be handed over; if that lasts, see LOCK.DOCTOR"
+    )]
+    SlotAwaited(u16),
+    #[error("ASK {0} {1}")]
+    Ask(u16, String),
 }
 
 impl From<Objection> for Refusal {
@@ -48,13 +56,13 @@ impl From<Objection> for Refusal {
 pub enum Loss {
     #[error("the lease expired")]
     Expired,
-    #[error("the grant was revoked, or its key deleted")]
+    #[error("the grant was revoked")]
     Revoked,
     #[error("the grant was already released")]
     Released,
     #[error("the name is held by another owner")]
     OtherOwner,
-    #[error("the name is under recovery after a restart, so this grant cannot be trusted")]
+    #[error("the name is under recovery, so this grant cannot be trusted")]
     Recovery,
     #[error("there is no record of this grant")]
     Unknown,

@@ -9,8 +9,6 @@ use crate::{Instant, Token};
 #[derive(Debug, Default)]
 pub struct Tokens {
     last: u64,
-    /// How far the fastest node of the cluster is ahead of this one.
-    lead_us: u64,
     /// The newest token of a primary, and when it arrived.
     heard: Option<(Token, Instant)>,
 }
@@ -18,13 +16,13 @@ pub struct Tokens {
 impl Tokens {
     #[inline]
     pub fn next(&mut self, now: Instant) -> Token {
-        self.last = (self.last + 1).max(now.0 + self.lead_us);
+        self.last = (self.last + 1).max(now.0);
         Token(self.last)
     }
 
     /// No token so far is above this.
     pub fn reading(&self, now: Instant) -> Token {
-        Token(self.last.max(now.0 + self.lead_us))
+        Token(self.last.max(now.0))
     }
 
     /// Stays above a token from elsewhere.
@@ -35,9 +33,9 @@ impl Tokens {
         }
     }
 
-    /// Runs level with another node from now on, so that a name can move between the two.
-    pub fn keep_pace(&mut self, now: Instant, reading: Token) {
-        self.lead_us = self.lead_us.max(reading.0.saturating_sub(now.0));
+    /// The highest that it has issued or been told of.
+    pub fn last(&self) -> Token {
+        Token(self.last)
     }
 
     /// Rises above any token that the former primary issued and never passed on.

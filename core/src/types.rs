@@ -38,6 +38,11 @@ impl Instant {
     pub fn micros_since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
     }
+
+    /// The time until this, rounded up.
+    pub fn left_at(self, now: Self) -> Millis {
+        Millis::from_micros(self.micros_since(now).saturating_add(999))
+    }
 }
 
 impl Add<Millis> for Instant {
@@ -109,17 +114,6 @@ pub struct Owner<'a>(pub &'a [u8]);
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 pub struct Db(pub u32);
-
-impl Db {
-    /// Where this database's data is once the other two have changed places.
-    pub fn swapped(self, first: Self, second: Self) -> Self {
-        match self {
-            db if db == first => second,
-            db if db == second => first,
-            db => db,
-        }
-    }
-}
 
 /// Identifies a lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

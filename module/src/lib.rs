@@ -1,31 +1,19 @@
 //! Fencepost as a Redis module. `docs/architecture.md` is the map.
 
-mod background;
-mod callers;
 mod clock;
-mod cluster;
 mod commands;
-mod confirm;
-mod effects;
-mod events;
+mod error;
 mod ffi;
-mod gate;
-mod keys;
-mod linger;
 mod node;
-mod policy;
-mod recovery;
-mod replicas;
-mod revocations;
+mod persistence;
+mod replication;
+mod runtime;
 mod settings;
-mod slots;
-mod stop;
-mod storage;
 
 use anyhow::{Result, bail};
 
 use crate::ffi::{Callbacks, Setup, Str};
-use crate::node::Node;
+use crate::runtime::Module;
 
 /// As `MODULE LIST` shows it: major, minor and patch, two digits each.
 const VERSION: i32 = 100;
@@ -33,18 +21,13 @@ const VERSION: i32 = 100;
 ffi::entry_point!(VERSION, load);
 
 static CALLBACKS: Callbacks = Callbacks {
-    handle: |ctx, event| _ = node::with(ctx.locked(), |node| node.handle(ctx, event)),
-    info_fields: |locked| node::with(locked, |node| node.info_fields()).unwrap_or_default(),
-    load_lock: storage::load_lock,
-    load_state: storage::load_state,
-    copy_lock: storage::copy_lock,
-    copy_state: storage::copy_state,
-    apply_command: storage::APPLY,
-    memory_bytes: |locked, key| {
-        node::with(locked, |node| node.engine.memory_bytes(key)).unwrap_or(0)
-    },
-    // The module's own deletions find the node busy, and so are passed over.
-    unlinked: |locked, key, loaded| _ = node::with(locked, |node| node.unlinked(key, loaded)),
+    handle: |ctx, event| _ = runtime::with(ctx.locked(), |module| module.handle(ctx, event)),
+    info_fields: |locked| runtime::with(locked, |it| commands::info_fields(it)).unwrap_or_default(),
+    load_state: runtime::load_state,
+    save_state: runtime::save_state,
+    load_key: runtime::load_key,
+    save_key: persistence::save_key,
+    rewrite_key: runtime::rewrite_key,
 };
 
 fn load(setup: Setup<'_>, args: &[Str<'_>]) -> Result<()> {
@@ -57,10 +40,10 @@ fn load(setup: Setup<'_>, args: &[Str<'_>]) -> Result<()> {
         ),
     };
     setup.register_settings(settings::ALL)?;
-    let node = Node::new(setup.ctx(), is_uninstalling)?;
+    let module = Module::new(setup.ctx(), is_uninstalling)?;
     // Even to uninstall, since Redis does not start with an ACL that names a missing command.
     setup.register_commands(commands::PUBLIC.iter().chain(commands::INTERNAL))?;
     setup.attach(&CALLBACKS, !is_uninstalling)?;
-    node::install(setup.ctx().locked(), node);
+    runtime::install(setup.ctx().locked(), module);
     Ok(())
 }

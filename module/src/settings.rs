@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use fencepost_core::node::SyncReplicas;
 use fencepost_core::{Millis, Settings};
 
 use crate::ffi::{Setting, Values};
@@ -19,7 +20,7 @@ static MAX_WAITERS: Setting = setting(
     DEFAULT.max_waiters as i64,
 );
 static SYNC_REPLICAS: Setting = setting(c"sync-replicas", Values::AutoOrUpTo(16), -1);
-static SYNC_TIMEOUT: Setting = setting(c"sync-timeout", TIME, 1000);
+static SYNC_TIMEOUT: Setting = setting(c"sync-timeout", TIME, DEFAULT.sync_timeout.0 as i64);
 static RECOVERY: Setting = setting(c"recovery", Values::YesOrNo, 1);
 
 pub static ALL: &[&Setting] = &[
@@ -39,30 +40,18 @@ const fn setting(name: &'static CStr, values: Values, default: i64) -> Setting {
     }
 }
 
-#[inline]
 fn millis(setting: &Setting) -> Millis {
     Millis(setting.value.load(Relaxed) as u32)
 }
 
-#[inline]
-pub fn for_engine() -> Settings {
+pub fn read() -> Settings {
     Settings {
         default_ttl: millis(&DEFAULT_TTL),
         max_ttl: millis(&MAX_TTL),
         max_waiters: MAX_WAITERS.value.load(Relaxed) as usize,
+        sync_replicas: (SYNC_REPLICAS.value.load(Relaxed).try_into())
+            .map_or(SyncReplicas::Auto, SyncReplicas::Count),
+        sync_timeout: millis(&SYNC_TIMEOUT),
+        recovery: RECOVERY.value.load(Relaxed) != 0,
     }
-}
-
-/// `None` is `auto`.
-#[inline]
-pub fn sync_replicas() -> Option<usize> {
-    SYNC_REPLICAS.value.load(Relaxed).try_into().ok()
-}
-
-pub fn sync_timeout() -> Millis {
-    millis(&SYNC_TIMEOUT)
-}
-
-pub fn recovery() -> bool {
-    RECOVERY.value.load(Relaxed) != 0
 }

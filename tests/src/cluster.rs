@@ -75,6 +75,9 @@ impl Deployment {
             let views: Vec<_> = self.running().map(|(_, node)| node.view()).collect();
             views.iter().all(|view| view.is_some() && *view == views[0])
         });
+        eventually("each primary has the locks of its slots", || {
+            (self.running()).all(|(_, node)| node.has_its_locks())
+        });
     }
 
     /// Modules tell each other of moves and restarts every 100 ms, and nothing shows that they have.
@@ -125,6 +128,23 @@ impl Node {
 
     pub fn slot(&self, key: &str) -> i64 {
         self.ok(["CLUSTER", "KEYSLOT", key]).int()
+    }
+
+    /// Whether it holds exactly the slots that it owns, unless one is half moved.
+    fn has_its_locks(&self) -> bool {
+        let nodes = self.ok("CLUSTER NODES").text();
+        if self.setup.module.is_none() || nodes.contains('[') {
+            return true;
+        }
+        let own = nodes.lines().find(|line| line.contains("myself"));
+        let count = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let [first, last] = [first, last].map(|it| it.parse::<i64>().expect("a slot"));
+            last - first + 1
+        };
+        let ranges = own.expect("it lists itself").split(' ').skip(8);
+        self.info_int("fencepost_slots_awaited") == 0
+            && self.info_int("fencepost_slots") == ranges.map(count).sum()
     }
 
     /// Each node's id, primary, epoch and slots, unless this node thinks that the cluster is down.

@@ -27,6 +27,8 @@ pub struct Request<'a> {
     pub patience: Patience,
     pub limit: Limit,
     pub priority: i32,
+    /// `MIRROR`: it waits for keys of its names to go, and then keeps its own there.
+    pub mirrors: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,8 +59,10 @@ impl<P: Policy> Engine<P> {
             return Ok(acquired);
         }
 
-        let is_open = (!is_any_in_use && self.recovery.holdbacks().is_empty())
-            || self.is_turn_of(now, hashed_keys, request.limit, None);
+        let meets_key = request.mirrors && meets_key(hashed_keys, out);
+        let is_open = !meets_key
+            && ((!is_any_in_use && self.recovery.holdbacks().is_empty())
+                || self.is_turn_of(now, hashed_keys, request.limit, None));
         let will_wait = !is_open && request.patience != Patience::Try;
         let (decision, rank) = self.ask_policy(now, request, hashed_keys, will_wait)?;
         if !is_open {
@@ -68,7 +72,7 @@ impl<P: Policy> Engine<P> {
                 Patience::Queue(patience) => (State::Polling, patience),
             };
             let place = self.waiting.next_place(self.policy.generation(), rank);
-            if !self.is_turn_of(now, hashed_keys, request.limit, Some(place)) {
+            if meets_key || !self.is_turn_of(now, hashed_keys, request.limit, Some(place)) {
                 let waiter = Waiter {
                     db: hashed_keys[0].key.db,
                     names: hashed_keys
@@ -85,7 +89,11 @@ impl<P: Policy> Engine<P> {
                     callers: SmallVec::new(),
                     blocked_at: 0,
                 };
-                return self.enqueue(now, waiter, hashed_keys);
+                let acquired = self.enqueue(now, waiter, hashed_keys);
+                if meets_key {
+                    self.postpone(now, hashed_keys[0].key);
+                }
+                return acquired;
             }
         }
         let grant = self.grant(now, hashed_keys, request.owner, &decision, out);
@@ -156,6 +164,7 @@ impl<P: Policy> Engine<P> {
                 revision: 0,
                 limit: decision.limit,
                 terms,
+                is_mirrored: decision.mirrors,
             };
             reopens = reopens.max(lease.reopens());
             self.insert_hold(hashed, Hold { owner, lease });
@@ -274,6 +283,7 @@ impl<P: Policy> Engine<P> {
             return Ok(Acquired::NotGranted);
         };
         let (was, limit, place) = (waiter.state, waiter.decision.limit, waiter.place);
+        let meets_key = waiter.decision.mirrors && meets_key(hashed_keys, out);
         let state = match (was, patience) {
             (State::Blocked, _) | (State::Absent | State::Polling, Patience::Try) => was,
             (State::Absent, Patience::Wait(_)) => State::Blocked,
@@ -297,7 +307,9 @@ impl<P: Policy> Engine<P> {
                 .all(|hashed| self.has_room(now, hashed, limit)),
             _ => self.is_turn_of(now, hashed_keys, limit, Some(place)),
         };
-        if is_its_turn && let Some(grant) = self.grant_waiter(now, id, now, out) {
+        if meets_key {
+            self.postpone(now, hashed_keys[0].key);
+        } else if is_its_turn && let Some(grant) = self.grant_waiter(now, id, now, out) {
             return Ok(Acquired::Granted(grant));
         }
         if state != was {
@@ -349,6 +361,7 @@ impl<P: Policy> Engine<P> {
         let mut decision = Decision {
             limit: request.limit,
             ttl: max_ttl,
+            mirrors: request.mirrors,
             terms: SmallVec::new(),
         };
         if hashed_keys.len() > 1 {
@@ -410,4 +423,9 @@ impl<P: Policy> Engine<P> {
         }
         Ok(())
     }
+}
+
+/// Nothing says when such a key goes, so a waiter that meets one is looked at again and again.
+fn meets_key(hashed_keys: &[HashedKey<'_>], out: &mut impl Outside) -> bool {
+    hashed_keys.iter().any(|hashed| out.has_key(hashed.key))
 }

@@ -18,7 +18,7 @@ use crate::{
     WaiterId,
 };
 
-/// How soon to try again a name that could not be written.
+/// How soon to try again a name that could not be written, or has a key in its way.
 const RETRY: Millis = Millis(5);
 
 impl<P: Policy> Engine<P> {
@@ -201,7 +201,14 @@ impl<P: Policy> Engine<P> {
             }
             return false;
         }
-        match (out.admit(waiter.db, &waiter.names), state) {
+        let mirrors = waiter.decision.mirrors;
+        let admission = match out.admit(waiter.db, &waiter.names, mirrors) {
+            Admission::Now if mirrors && waiter.keys().any(|key| out.has_key(key)) => {
+                Admission::Later
+            }
+            admission => admission,
+        };
+        match (admission, state) {
             (Admission::Later, _) => {
                 self.spend(names);
                 self.postpone(now, hashed.key);

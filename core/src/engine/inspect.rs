@@ -9,9 +9,9 @@ use crate::bounds::{LISTED, LISTED_LINKS, LISTING_STEPS, RANKED_QUEUES, RANKING_
 use crate::holders::Load;
 use crate::insight::{Blocker, Link, LockView, Rank, RankBy, WaiterView};
 use crate::policy::Policy;
-use crate::table::{HashedKey, Lock};
+use crate::table::Lock;
 use crate::waiting::{Queue, State, Waiter};
-use crate::{Hold, Instant, Key, KeyBuf, Limit, Millis, Owner, WaiterId};
+use crate::{Hold, Instant, Key, KeyBuf, Limit, Millis, Owner};
 
 /// What is left to one view.
 struct ListingBudget {
@@ -34,12 +34,7 @@ impl<P: Policy> Engine<P> {
     }
 
     pub fn has_lock(&self, key: Key<'_>) -> bool {
-        self.has_lock_at(&self.hash_key(key))
-    }
-
-    #[inline(always)]
-    pub fn has_lock_at(&self, hashed: &HashedKey<'_>) -> bool {
-        self.table.get(hashed).is_some()
+        self.lock(key).is_some()
     }
 
     /// When the first and the last of the name's leases end.
@@ -57,16 +52,6 @@ impl<P: Policy> Engine<P> {
             }
             hold
         })
-    }
-
-    pub fn memory_bytes(&self, key: Key<'_>) -> usize {
-        self.lock(key).map_or(0, Lock::memory_bytes)
-    }
-
-    /// The waiter that arrived next, or with `None` first, and one of its names.
-    pub fn waiter_after(&self, last: Option<WaiterId>) -> Option<(WaiterId, KeyBuf)> {
-        let waiter = self.waiting.after(last).next()?;
-        Some((waiter.place.id, waiter.key(0).into()))
     }
 
     pub fn view(&self, now: Instant, key: Key<'_>) -> LockView<'_> {
@@ -164,9 +149,15 @@ impl<P: Policy> Engine<P> {
         let viewed = waiter
             .names
             .binary_search_by(|name| (**name).cmp(viewed.name));
-        let index = (std::iter::once(waiter.blocked_at).chain(viewed))
+        let obstacle = (std::iter::once(waiter.blocked_at).chain(viewed))
             .find(|&index| self.is_obstacle(now, waiter, waiter.key(index)))
-            .or_else(|| self.first_obstacle(now, waiter, steps))?;
+            .or_else(|| self.first_obstacle(now, waiter, steps));
+        let Some(index) = obstacle else {
+            return (waiter.decision.mirrors && *steps > 0).then(|| Link {
+                name: &waiter.names[viewed.unwrap_or(0)],
+                blocker: Blocker::Key,
+            });
+        };
         let key = waiter.key(index);
         let hashed = self.table.hash_key(key);
         let load = self.table.get(&hashed).map_or(Load::NONE, Lock::load);

@@ -156,11 +156,10 @@ impl<P: Policy> Engine<P> {
                 self.replace_lease(hashed, hold, lease);
                 Change::Closed(Hold { lease, ..hold }, ending)
             }
-            None => Change::Ended {
-                token: hold.lease.token,
-                ending: was_open.then_some(ending),
-                was_last: self.remove_hold(hashed, hold),
-            },
+            None => {
+                self.remove_hold(hashed, hold);
+                Change::Ended(hold, was_open.then_some(ending))
+            }
         };
         out.changed(hashed.key, change);
         if was_open {
@@ -169,7 +168,7 @@ impl<P: Policy> Engine<P> {
     }
 
     #[inline(always)]
-    pub(super) fn note_ending(
+    fn note_ending(
         &mut self,
         now: Instant,
         hashed: &HashedKey<'_>,

@@ -1,20 +1,25 @@
-//! Keeping the table in step with the world: records from elsewhere, lost keys, sweeps.
+//! Keeping the table in step with the world: records from elsewhere, loads and sweeps.
 
 use super::{Engine, HoldBuf};
-use crate::policy::{Ending, Policy};
+use crate::policy::Policy;
 use crate::record::Step;
-use crate::table::HashedKey;
-use crate::{Clocks, Db, Hold, Instant, Key, KeyBuf, Limit, Token};
+use crate::table::{HashedKey, Lock};
+use crate::{Clocks, Hold, Instant, Key, KeyBuf, Token};
 
 impl<P: Policy> Engine<P> {
     /// Applies what a primary, a file or another node decided. It runs no hook and checks no limit.
-    pub fn apply(&mut self, now: Instant, key: Key<'_>, steps: &[Step<Hold<'_>>]) {
+    pub fn apply(&mut self, now: Instant, key: Key<'_>, steps: &[Step<'_>]) {
         self.expect(now, steps);
         let hashed = &self.table.hash_key(key);
+        let is_copy = steps.first() == Some(&Step::Clear);
         for step in steps {
             match *step {
                 Step::Clear => self.forget(now, key),
-                Step::Put(hold) => self.put(now, hashed, hold),
+                Step::Put(hold) if is_copy => self.put(now, hashed, hold),
+                Step::Put(hold) => {
+                    self.make_room(hashed, hold);
+                    self.put(now, hashed, hold);
+                }
                 Step::Remove(token) => self.drop_grant(hashed, token),
                 Step::Ended(token, ending) => {
                     if let Some(hold) = self
@@ -25,7 +30,6 @@ impl<P: Policy> Engine<P> {
                         self.endings.note(hashed, hold.owner, token, ending);
                     }
                 }
-                Step::Evicted => {}
             }
         }
         self.waiting.wake_by(key, now);
@@ -33,11 +37,24 @@ impl<P: Policy> Engine<P> {
 
     /// Notes how long these steps' leases are, so that recovery covers any that a fault keeps out of
     /// the table.
-    pub fn expect(&mut self, now: Instant, steps: &[Step<Hold<'_>>]) {
+    fn expect(&mut self, now: Instant, steps: &[Step<'_>]) {
         for step in steps {
             if let Step::Put(hold) = step {
                 self.table.ledger.cover(now, hold.lease.reopens());
             }
+        }
+    }
+
+    /// A new grant proves that whatever it conflicts with has ended. A log of 0.1.0 may not say so
+    /// otherwise, since there a `DEL` or a flush ended a lock.
+    fn make_room(&mut self, hashed: &HashedKey<'_>, Hold { lease, .. }: Hold<'_>) {
+        let in_its_way = |lock: Lock<'_>| {
+            let is_new = lease.revision == 0 && lock.with_token(lease.token).is_none();
+            let oldest = lock.holds().next()?.lease.token;
+            (is_new && oldest < lease.token && !lock.load().admits(lease.limit)).then_some(oldest)
+        };
+        while let Some(token) = self.table.get(hashed).and_then(in_its_way) {
+            self.drop_grant(hashed, token);
         }
     }
 
@@ -62,51 +79,19 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    /// Drops a lock that now lives elsewhere.
-    pub fn forget(&mut self, now: Instant, key: Key<'_>) {
-        self.drop_lock(now, key, None);
-    }
-
-    /// Drops a lock whose key an operator removed. The removal itself is what replicates.
-    pub fn deleted(&mut self, now: Instant, key: Key<'_>) {
-        self.drop_lock(now, key, Some(Ending::Revoked));
-    }
-
-    fn drop_lock(&mut self, now: Instant, key: Key<'_>, ending: Option<Ending>) {
-        self.begin_step(1);
+    /// Drops a lock, with no word to anybody.
+    pub(crate) fn forget(&mut self, now: Instant, key: Key<'_>) {
         let hashed = &self.table.hash_key(key);
         while let Some(hold) = self.table.get(hashed).and_then(|lock| lock.first_to_end()) {
-            let hold = HoldBuf::from(hold);
-            self.remove_hold(hashed, hold.as_hold());
-            if let Some(ending) = ending.filter(|_| hold.lease.limit != Limit::CLOSED) {
-                let ending = if hold.lease.is_live(now) {
-                    ending
-                } else {
-                    Ending::Expired
-                };
-                self.note_ending(now, hashed, hold.as_hold(), ending);
-            }
+            self.remove_hold(hashed, HoldBuf::from(hold).as_hold());
         }
         self.waiting.wake_by(key, now);
     }
 
-    /// Drops one database's locks, or all. Dropping the result frees their memory.
-    pub fn flush(&mut self, db: Option<Db>) -> impl Send + use<P> {
+    /// Drops every lock. Dropping the result frees their memory.
+    pub(crate) fn clear(&mut self) -> impl Send + use<P> {
         self.waiting.wake_all();
-        (self.table.flush(db), self.holdings.flush(db))
-    }
-
-    /// Locks move with their data. Waiters stay with the number that they asked for.
-    pub fn swap(&mut self, first: Db, second: Db) {
-        self.holdings.swap(first, second);
-        self.waiting.wake_all();
-        self.table.swap(first, second);
-    }
-
-    /// A small part of the held names. Counting `part` up visits them all, over and over.
-    pub fn held_names(&self, part: usize) -> Vec<KeyBuf> {
-        let locks = self.table.segment(part % crate::bounds::SEGMENTS);
-        locks.map(|(key, _)| key.into()).collect()
+        (self.table.clear(), std::mem::take(&mut self.holdings))
     }
 
     /// Some of the names that have a lease to end. `None` once there is nowhere left to look.

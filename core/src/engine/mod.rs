@@ -7,6 +7,7 @@
 //! the bounds of [`crate::bounds`].
 
 mod acquire;
+mod copies;
 mod deadlock;
 mod hand_off;
 mod inspect;
@@ -26,6 +27,7 @@ use crate::endings::Endings;
 use crate::holders::Load;
 use crate::holdings::Holdings;
 use crate::insight::{Event, Insight};
+use crate::node::SyncReplicas;
 use crate::policy::{Facts, Objection, Policy};
 use crate::recovery::{Ledger, Recovery};
 use crate::table::{HashedKey, Lock, Table};
@@ -39,6 +41,9 @@ pub struct Settings {
     pub max_ttl: Millis,
     /// A set counts once for each of its names.
     pub max_waiters: usize,
+    pub sync_replicas: SyncReplicas,
+    pub sync_timeout: Millis,
+    pub recovery: bool,
 }
 
 impl Settings {
@@ -46,6 +51,9 @@ impl Settings {
         default_ttl: Millis(30_000),
         max_ttl: Millis(86_400_000),
         max_waiters: 100_000,
+        sync_replicas: SyncReplicas::Auto,
+        sync_timeout: Millis(1_000),
+        recovery: true,
     };
 
     #[inline]
@@ -72,8 +80,7 @@ pub struct Engine<P> {
 }
 
 impl<P: Policy> Engine<P> {
-    /// `slot_of` says which part of a cluster a name is in.
-    pub fn new(policy: P, ledger: Ledger, slot_of: fn(&[u8]) -> u16) -> Self {
+    pub fn new(policy: P, ledger: Ledger) -> Self {
         Self {
             settings: Settings::DEFAULT,
             policy,
@@ -83,7 +90,7 @@ impl<P: Policy> Engine<P> {
             tokens: Tokens::default(),
             endings: Endings::default(),
             holdings: Holdings::default(),
-            recovery: Recovery::new(slot_of),
+            recovery: Recovery::default(),
             work_left: 0,
         }
     }
@@ -156,13 +163,12 @@ impl<P: Policy> Engine<P> {
         }
     }
 
-    /// Says whether that was the name's last hold.
     #[inline(always)]
-    fn remove_hold(&mut self, hashed: &HashedKey<'_>, hold: Hold<'_>) -> bool {
+    fn remove_hold(&mut self, hashed: &HashedKey<'_>, hold: Hold<'_>) {
         if !self.holdings.is_empty() {
             self.holdings.remove(hold.owner, hashed.key);
         }
-        self.table.remove(hashed, &hold.lease)
+        self.table.remove(hashed, &hold.lease);
     }
 
     fn replace_lease(&mut self, hashed: &HashedKey<'_>, old: Hold<'_>, lease: Lease) {

@@ -1,18 +1,28 @@
-//! Carrying tokens and recovery across restarts, promotions and nodes.
+//! Carrying tokens and recovery across restarts and promotions.
 
 use super::{Engine, HoldBuf};
 use crate::bounds::CELLS;
 use crate::policy::Policy;
-use crate::recovery::{Evidence, Holdback, Ledger, Recovery, Slots};
-use crate::{Instant, KeyBuf, Role, Token};
+use crate::recovery::{Cause, Evidence, Holdback, Ledger, Status};
+use crate::slots::{Slots, Title};
+use crate::{Instant, KeyBuf, Millis, Role, Token};
 
 impl<P: Policy> Engine<P> {
     pub fn ledger(&mut self) -> &mut Ledger {
         &mut self.table.ledger
     }
 
-    pub fn recovery(&self) -> &Recovery {
-        &self.recovery
+    pub fn has_holdbacks(&self) -> bool {
+        !self.recovery.holdbacks().is_empty()
+    }
+
+    /// What is held back in the slots that this shard has.
+    pub fn recovery_status(&self, now: Instant) -> Option<Status> {
+        if !self.has_holdbacks() {
+            return None;
+        }
+        let has = |slot: &u16| self.table.ledger.title(*slot).keeps_locks();
+        (self.recovery).status(now, &Slots::all().iter().filter(has).collect())
     }
 
     /// No token so far is above this.
@@ -20,116 +30,94 @@ impl<P: Policy> Engine<P> {
         self.tokens.reading(now)
     }
 
-    /// Stays above a token that a primary or a file reports.
-    pub fn observe_token(&mut self, now: Instant, token: Token) {
+    /// Stays above a token that another node or a file reports.
+    pub(crate) fn observe_token(&mut self, now: Instant, token: Token) {
         self.tokens.observe(now, token);
         self.table.ledger.note_token(token);
     }
 
-    /// Runs level with another node of the cluster.
-    pub fn keep_pace(&mut self, now: Instant, reading: Token) {
-        self.tokens.keep_pace(now, reading);
-    }
-
     /// This node has been promoted.
-    pub fn take_over(&mut self, now: Instant) {
+    pub(crate) fn take_over(&mut self, now: Instant) {
         self.tokens.take_over(now);
         self.table.ledger.note_token(self.tokens.reading(now));
     }
 
-    /// Starts above the last run's tokens.
-    pub fn resume_tokens(&mut self, now: Instant, evidence: &Evidence) {
-        self.observe_token(now, evidence.token_floor);
-    }
-
-    /// Holds back whatever the loaded data cannot account for. `id` is unique to this start.
+    /// Starts above the last run's tokens, with its titles, and holds back whatever the loaded data
+    /// cannot account for.
     ///
     /// Gives the locks that it has changed, which replicas must be sent. One that resumes from the
     /// same stale point would otherwise trust a released grant again once it is promoted.
-    pub fn recover(
-        &mut self,
-        now: Instant,
-        evidence: &Evidence,
-        id: u64,
-        (role, scope): (Role, Option<Slots>),
-    ) -> Vec<KeyBuf> {
-        let mut holdback = evidence.compare(&self.table.ledger, id);
-        holdback.scope = scope;
-        // Stale data may bring back a lease that was released long ago. A token that the last run
-        // never reached is from another server's data, of which the ledger knows nothing.
+    pub fn resume(&mut self, now: Instant, evidence: &Evidence, role: Role) -> Vec<KeyBuf> {
+        // A token that the last run never reached is from another server's data, of which the
+        // ledger knows nothing.
+        let newest = evidence.token_floor.min(self.tokens.last());
+        self.observe_token(now, evidence.token_floor);
+        self.raise_titles(&evidence.titles);
+        if !self.settings.recovery {
+            return Vec::new();
+        }
+        let id = self.unique_number(now);
+        let holdbacks = evidence.compare(&self.table.ledger, id);
+        // Stale data may bring back a lease that was released long ago.
         let ends: Vec<_> = (0..CELLS)
             .map(|cell| evidence.stale_leases_end(&self.table.ledger, cell))
             .collect();
         let changed = match role {
             _ if ends.iter().all(Option::is_none) => Vec::new(),
-            Role::Primary => self.doubt_leases(evidence.token_floor, &ends),
+            Role::Primary => self.doubt_leases(newest, &ends),
             // Its primary still has the sound ones among these, and will never send them again. So
             // they stay as they are, and are doubted only until it has caught up. Cut short, one
             // would be missing when this node is promoted, and its name would get a second holder.
             Role::Replica => {
-                let cells = ends.iter().map(Option::is_some).collect();
-                self.recovery.doubt(evidence.token_floor, cells);
+                (self.recovery).doubt(newest, ends.iter().map(Option::is_some).collect());
                 Vec::new()
             }
         };
-        self.learn_holdback(now, holdback);
+        self.change_holdbacks(now, &Slots::default(), holdbacks);
         changed
     }
 
-    /// Says whether it was news.
-    pub fn learn_holdback(&mut self, now: Instant, holdback: Holdback) -> bool {
-        let is_news = self.recovery.learn(now, holdback);
-        if is_news {
-            self.recovery_changed();
-        }
-        is_news
-    }
-
-    /// A replica that has taken a full copy answers for its primary's past, not its own.
-    pub fn forget_holdbacks(&mut self) {
-        self.recovery.clear();
-        self.recovery_changed();
-    }
-
-    /// A replica that has caught up has every lease that its primary has. So the holdback from its
-    /// own restart goes, unless it is among the primary's, which then copied the loss.
-    pub fn catch_up(&mut self, now: Instant, own_id: u64, primarys: Vec<Holdback>) {
-        self.recovery.forget(own_id);
+    pub(crate) fn trust_loaded_leases(&mut self) {
         self.recovery.trust();
-        for holdback in primarys {
-            self.recovery.learn(now, holdback);
-        }
-        self.recovery_changed();
     }
 
-    /// Tells recovery which parts of a cluster are this node's.
-    pub fn serve_slots(&mut self, served: Option<Slots>) {
-        if self.recovery.serve(served) {
-            self.recovery_changed();
+    /// Forgets its own holdbacks, doubts and titles.
+    pub(crate) fn forget_past(&mut self) {
+        self.recovery.trust();
+        self.change_holdbacks(Instant(0), &Slots::all(), Vec::new());
+        for slot in Slots::all().iter() {
+            self.table.ledger.set_title(slot, Title::UNSEEN);
         }
     }
 
-    /// Only once the grants of those names are revoked.
-    pub(super) fn lift_recovery(&mut self, now: Instant, vouched_for: Option<&Slots>) {
-        if self.recovery.status(now).is_some() {
-            self.recovery.lift(now, vouched_for);
-            self.recovery_changed();
-        }
+    /// A step was cut short, so the table may lack a lease.
+    pub(crate) fn distrust_table(&mut self, now: Instant) {
+        let (id, until) = (self.unique_number(now), self.table.ledger.leases_end(now));
+        (self.recovery).add(
+            now,
+            Holdback::of_cells(id, Cause::Panic, Slots::all(), until),
+        );
+        self.recovery.store_in(&mut self.table.ledger);
     }
 
-    /// A step was cut short, so the table may lack a lease. Whoever starts from what this node saves
-    /// must wait out any that it can have had. `id` is the same each time.
-    pub fn distrust_table(&mut self, now: Instant, id: u64) {
-        let until = self.table.ledger.leases_end(now);
-        self.recovery.forget(id);
-        self.learn_holdback(now, self.recovery.after_panic(id, until));
-    }
-
-    fn recovery_changed(&mut self) {
-        for (cell, until) in self.recovery.cells().into_iter().enumerate() {
-            self.table.ledger.hold_back(cell, until);
+    /// Ends every holdback within `lifted`, and then adds some.
+    pub(super) fn change_holdbacks(&mut self, now: Instant, lifted: &Slots, added: Vec<Holdback>) {
+        if self.recovery.holdbacks().is_empty() && added.is_empty() {
+            return;
         }
+        self.recovery.lift(lifted);
+        (added.into_iter()).for_each(|holdback| self.recovery.add(now, holdback));
+        self.recovery.store_in(&mut self.table.ledger);
         self.waiting.wake_all();
+    }
+
+    pub(crate) fn longest_recent_lease(&self) -> Millis {
+        self.table.ledger.longest()
+    }
+
+    /// Until every lease and holdback that this node knows of is over.
+    pub(crate) fn time_to_last_end(&self, now: Instant) -> Millis {
+        (self.table.ledger.last_end().max(self.recovery.ends())).left_at(now)
     }
 
     /// Doubts the grants up to `newest` in each cell that has an end, and brings their deadlines

@@ -3,7 +3,7 @@
 use super::{Engine, HoldBuf};
 use crate::bounds::{PAGE_LOCKS, SEGMENTS};
 use crate::policy::{Ending, Policy};
-use crate::recovery::Slots;
+use crate::slots::{Slots, slot_of};
 use crate::table::HashedKey;
 use crate::{Cursor, Db, Instant, Key, KeyBuf, Outside, Pattern, Refusal, WaiterId};
 
@@ -21,7 +21,7 @@ enum Search {
     Awaited(Db, Pattern, Option<WaiterId>),
     Held(Db, Pattern, Option<Cursor>),
     HeldBack {
-        vouched_for: Option<Slots>,
+        vouched_for: Slots,
         next_segment: usize,
     },
 }
@@ -39,12 +39,11 @@ impl Revocation {
         Self::of(Search::Awaited(db, pattern, None))
     }
 
-    /// Of the names that recovery holds back in these slots, or with `None` in all. It then
-    /// opens them.
+    /// Of the names that recovery holds back in these slots. It then opens them.
     ///
     /// Their grants must go first. Else one from an old snapshot, long since released and followed
     /// by others, would be trusted again, and its owner's resend would get a lower token.
-    pub fn end_recovery(vouched_for: Option<Slots>) -> Self {
+    pub fn end_recovery(vouched_for: Slots) -> Self {
         Self::of(Search::HeldBack {
             vouched_for,
             next_segment: 0,
@@ -62,16 +61,6 @@ impl Revocation {
 
     pub fn is_purge(&self) -> bool {
         !matches!(self.search, Search::HeldBack { .. })
-    }
-
-    /// Follows its locks when two databases trade places. Else it would go on to revoke the other's.
-    pub fn swap(&mut self, first: Db, second: Db) {
-        if let Search::Awaited(db, ..) | Search::Held(db, ..) = &mut self.search {
-            *db = db.swapped(first, second);
-        }
-        for name in &mut self.names {
-            name.db = name.db.swapped(first, second);
-        }
     }
 
     /// Leaves the name in hand as it is.
@@ -121,12 +110,14 @@ impl<P: Policy> Engine<P> {
                 next_segment,
             } => {
                 if *next_segment == SEGMENTS || self.recovery.holdbacks().is_empty() {
-                    self.lift_recovery(now, vouched_for.as_ref());
+                    self.change_holdbacks(now, vouched_for, Vec::new());
+                    self.table.ledger.forget_carried();
+                    self.recovery.store_in(&mut self.table.ledger);
                     return Next::Done;
                 }
                 let is_opened = |hashed: &HashedKey<'_>| {
                     self.recovery.closed_until(now, hashed).is_some()
-                        && self.recovery.is_within(hashed, vouched_for.as_ref())
+                        && vouched_for.contains(slot_of(hashed.key.name))
                 };
                 let hashed_keys =
                     (self.table.segment(*next_segment)).map(|(key, _)| self.table.hash_key(key));

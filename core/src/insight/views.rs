@@ -50,6 +50,8 @@ pub enum Blocker<'a> {
     Closed,
     Reserved,
     Recovery,
+    /// One that is in the way of its mirror.
+    Key,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,11 @@
 //! What the last run's ledger says about leases that may still be running.
 
-use super::words::{self, boot_value, checked, word};
+use std::collections::BTreeMap;
+
+use super::words::{self, SlotHoldback, boot_value, checked, word};
 use super::{Cause, Holdback, Ledger};
-use crate::bounds::{CELLS, CLOCK_SKEW};
+use crate::bounds::{CELLS, CLOCK_SKEW, SLOTS};
+use crate::slots::{Slots, Title, Titles};
 use crate::{Clocks, Instant, Millis, Token, record};
 
 /// Covers the ceiling's last moves, which a power loss may have undone.
@@ -21,6 +24,11 @@ pub struct Evidence {
     pub token_floor: Token,
     cause: Cause,
     cells: Vec<Cell>,
+    /// The slots to which the cells' holdbacks apply.
+    scope: Slots,
+    /// Slots that were held back whole, by when they open.
+    closed_slots: BTreeMap<Instant, Slots>,
+    pub(crate) titles: Titles,
 }
 
 impl Evidence {
@@ -42,6 +50,9 @@ impl Evidence {
             token_floor: Token((now + UNSYNCED_TOKENS).0),
             cause: Cause::Damage,
             cells: vec![unknown; CELLS],
+            scope: Slots::all(),
+            closed_slots: BTreeMap::new(),
+            titles: Titles::default(),
         }
     }
 
@@ -51,10 +62,8 @@ impl Evidence {
         boot: Option<u64>,
         clocks: Clocks,
     ) -> Option<Self> {
-        let field = |index| checked(bytes, index);
-        if bytes.len() != Ledger::BYTES || field(word::VERSION)? != words::VERSION {
-            return None;
-        }
+        let bytes = words::complete(bytes)?;
+        let field = |index| checked(&bytes, index);
         let heartbeat = field(word::HEARTBEAT)?;
         let stamp = (heartbeat + field(word::WALL_LEAD)?) * 1000;
         let longest = Millis(field(word::LONGEST_RECENT_LEASE)?.try_into().ok()?);
@@ -63,16 +72,19 @@ impl Evidence {
         let same_boot = Some(field(word::BOOT)?) == boot;
         let is_current = same_boot || field(word::CLOSED)? == 1;
 
-        let time = |index| {
-            let left_ms = field(index)?.saturating_sub(heartbeat);
-            Some(clocks.deadline(stamp, left_ms.min(2 * u64::from(Millis::MAX.0)) * 1000))
+        let localise = |time_ms: u64| {
+            let left_ms = time_ms.saturating_sub(heartbeat);
+            clocks.deadline(stamp, left_ms.min(2 * u64::from(Millis::MAX.0)) * 1000)
         };
+        let time = |index| field(index).map(localise);
+        let of_slot = |slot| field(word::slot_holdback(slot)).map(SlotHoldback::from_word);
         let times = |cell| [word::leased_until(cell), word::held_back_until(cell)].map(time);
         // A cell that was lost may have had a recent lease, or one as long as any other cell's.
         let recent = clocks.now + longest;
         let latest = (0..CELLS)
             .flat_map(times)
             .flatten()
+            .chain((0..SLOTS).filter_map(|slot| Some(localise(of_slot(slot)?.until_ms))))
             .fold(recent, Instant::max);
 
         let mut cause = if is_current {
@@ -94,6 +106,19 @@ impl Evidence {
             }
         });
         let cells = cells.collect();
+        let (mut scope, mut closed_slots) = (Slots::default(), BTreeMap::<_, Slots>::new());
+        for slot in 0..SLOTS {
+            let holdback = of_slot(slot);
+            let until = holdback.map_or(latest, |it| localise(it.until_ms));
+            if clocks.now < until {
+                closed_slots.entry(until).or_default().insert(slot as u16);
+            }
+            if holdback.is_none_or(|it| !it.is_spared) {
+                scope.insert(slot as u16);
+            }
+        }
+        // A damaged title is a lost one, and the other shards are asked about its slot.
+        let title = |slot| Some((slot as u16, Title::from_word(field(word::title(slot))?)));
         let token_floor = match is_current {
             true => ceiling,
             false => ceiling.max((clocks.now + CLOCK_SKEW).0) + UNSYNCED_TOKENS.micros(),
@@ -102,12 +127,16 @@ impl Evidence {
             token_floor: Token(token_floor),
             cause,
             cells,
+            scope,
+            closed_slots,
+            titles: (0..SLOTS).filter_map(title).collect(),
         })
     }
 
     /// For each cell, when all that the file knows of it is over.
     pub(super) fn ends(&self) -> impl Iterator<Item = Instant> {
-        (self.cells.iter()).map(|cell| cell.leased_until.max(cell.held_back_until))
+        let slots_end = self.closed_slots.keys().max().copied().unwrap_or_default();
+        (self.cells.iter()).map(move |it| it.leased_until.max(it.held_back_until).max(slots_end))
     }
 
     /// Unless the loaded data is proved complete for a cell, when its leases have surely ended.
@@ -119,14 +148,22 @@ impl Evidence {
         }
     }
 
-    /// Holds back each cell whose leases the loaded data, summed up in `loaded`, does not match.
-    pub(crate) fn compare(&self, loaded: &Ledger, id: u64) -> Holdback {
-        let until = self.cells.iter().enumerate().map(|(index, cell)| {
+    /// What was held back already, and each cell whose leases the loaded data, summed up in `loaded`,
+    /// does not match. They get ids from `id` down.
+    pub(crate) fn compare(&self, loaded: &Ledger, id: u64) -> Vec<Holdback> {
+        let lost = self.cells.iter().enumerate().map(|(index, cell)| {
             match cell.digest == Some(loaded.digest(index)) {
-                true => cell.held_back_until,
-                false => cell.held_back_until.max(cell.leased_until),
+                true => Instant(0),
+                false => cell.leased_until,
             }
         });
-        Holdback::new(id, self.cause, until.collect())
+        let earlier = self.cells.iter().map(|cell| cell.held_back_until).collect();
+        let of_cells = [
+            Holdback::of_cells(id, self.cause, Slots::all(), lost.collect()),
+            Holdback::of_cells(id - 1, self.cause, self.scope.clone(), earlier),
+        ];
+        let of_slots = (self.closed_slots.iter().zip(2..))
+            .map(|((until, slots), index)| Holdback::of_slots(id - index, slots.clone(), *until));
+        of_cells.into_iter().chain(of_slots).collect()
     }
 }

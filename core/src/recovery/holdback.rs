@@ -2,21 +2,20 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Slots;
 use crate::bounds::CELLS;
 use crate::record::{self, Damage};
-use crate::{Clocks, Instant, Token};
+use crate::slots::Slots;
+use crate::{Clocks, Instant};
 
+/// Its order is part of the node record's format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Cause {
     Crash,
     Reboot,
     Damage,
-    /// The leases are on the node to which the slots were moving.
+    /// Found only in what 0.1.0 stored.
     HalfMove,
-    /// The leases had moved in, and were lost with the former primary. Every node repeats such a
-    /// holdback, and its cells are all alike, so only the first is stored.
-    LostImport,
+    LostShard,
     Panic,
 }
 
@@ -27,128 +26,138 @@ impl Cause {
             Self::Reboot => "a machine restarted with no clean shutdown and may have lost leases",
             Self::Damage => "a server restarted with a damaged recovery file",
             Self::HalfMove => "a failover interrupted a slot move, so leases may be missing here",
-            Self::LostImport => "a failover may have lost leases that had just moved to its shard",
+            Self::LostShard => "the shard that last had these slots never handed over their locks",
             Self::Panic => "an internal error may have lost leases",
         }
     }
 }
 
-/// The outcome of one restart or promotion of one server.
-///
-/// With no cells it is a *lift*: word that the holdback with this id is over within `scope`.
+/// A name is held back if its slot is in `scope`, until the time of its cell.
 #[derive(Clone, Debug)]
 pub struct Holdback {
-    pub id: u64,
-    /// In a cluster, what that server served. `None` is every name.
-    pub scope: Option<Slots>,
+    /// The same in each part of one loss, wherever its slots have moved.
+    pub(super) id: u64,
+    pub(super) scope: Slots,
     pub(super) cause: Cause,
-    /// For each cell.
-    pub(super) until: Vec<Instant>,
+    pub(super) cells: Cells,
     pub(super) ends: Instant,
 }
 
+#[derive(Clone, Debug)]
+pub(super) enum Cells {
+    /// Until it ends.
+    All,
+    Each(Vec<Instant>),
+}
+
 #[derive(Serialize, Deserialize)]
-struct StoredHoldback {
+pub struct StoredHoldback {
     id: u64,
+    /// `None` is every slot.
     scope: Option<Slots>,
     cause: Cause,
     ends_in_ms: u64,
+    /// For a lost shard the first cell stands for all.
     left_ms_by_cell: Vec<(u16, u64)>,
 }
 
 impl Holdback {
-    pub(super) fn new(id: u64, cause: Cause, until: Vec<Instant>) -> Self {
+    pub(crate) fn of_cells(id: u64, cause: Cause, scope: Slots, until: Vec<Instant>) -> Self {
         Self {
             id,
-            scope: None,
+            scope,
             cause,
             ends: until.iter().copied().max().unwrap_or_default(),
-            until,
+            cells: Cells::Each(until),
         }
     }
 
-    /// Every name of some slots, for a node that was promoted while they moved.
-    pub fn after_slot_move(id: u64, cause: Cause, scope: Slots, until: Instant) -> Self {
+    pub(crate) fn of_slots(id: u64, scope: Slots, ends: Instant) -> Self {
         Self {
-            scope: Some(scope),
-            ..Self::new(id, cause, vec![until; CELLS])
+            id,
+            scope,
+            cause: Cause::LostShard,
+            cells: Cells::All,
+            ends,
         }
     }
 
-    /// A restarted server may have been replaced while it was down. Slots that another node
-    /// has already came to it by that failover, with their leases.
-    pub fn spare(&mut self, taken_over: &Slots) {
-        let is_restart =
-            !self.is_lift() && !matches!(self.cause, Cause::HalfMove | Cause::LostImport);
-        if let (Some(scope), true) = (&mut self.scope, is_restart) {
-            scope.subtract(taken_over);
+    #[inline]
+    pub(super) fn until(&self, cell: usize) -> Instant {
+        match &self.cells {
+            Cells::All => self.ends,
+            Cells::Each(until) => until[cell],
         }
     }
 
-    pub fn is_lift(&self) -> bool {
-        self.until.is_empty()
-    }
-
-    /// Its lift, for as much of it as is `within` those slots.
-    pub(super) fn lift(&self, within: Option<&Slots>) -> Self {
-        Self {
-            scope: within.cloned(),
-            until: Vec::new(),
-            ..*self
+    /// Takes in another if that holds no name back for longer than one of the two did.
+    pub(super) fn absorb(&mut self, other: &Self) -> bool {
+        if self.id != other.id && self.scope != other.scope {
+            return false;
         }
+        match (&mut self.cells, &other.cells) {
+            (Cells::All, Cells::All) => {}
+            (Cells::Each(mine), Cells::Each(theirs)) => {
+                (mine.iter_mut().zip(theirs)).for_each(|(mine, theirs)| *mine = *theirs.max(mine));
+            }
+            _ => return false,
+        }
+        if self.ends < other.ends {
+            (self.ends, self.cause) = (other.ends, other.cause);
+        }
+        // It is no longer the loss that its id named, of which more slots may yet arrive.
+        if self.id != other.id {
+            self.id = self.id.wrapping_add(other.id);
+        }
+        self.scope |= &other.scope;
+        true
     }
 
-    /// A node's own state: its token reading and some holdbacks.
-    pub fn encode<'a>(
-        clocks: Clocks,
-        reading: Token,
-        holdbacks: impl Iterator<Item = &'a Self>,
-    ) -> Vec<u8> {
-        let left_ms = |until: Instant| until.micros_since(clocks.now).div_ceil(1000);
-        let stored = holdbacks.map(|holdback| StoredHoldback {
-            id: holdback.id,
-            scope: holdback.scope.clone(),
-            cause: holdback.cause,
-            ends_in_ms: left_ms(holdback.ends),
-            left_ms_by_cell: ((0..).zip(&holdback.until))
-                .map(|(cell, until)| (cell, left_ms(*until)))
+    pub(crate) fn within(&self, slots: &Slots) -> Option<Self> {
+        self.scope.overlaps(slots).then(|| Self {
+            scope: &self.scope & slots,
+            ..self.clone()
+        })
+    }
+
+    pub(crate) fn store(&self, now: Instant) -> StoredHoldback {
+        let left_ms = |until: Instant| until.micros_since(now).div_ceil(1000);
+        let cells = match self.cells {
+            Cells::All => 1,
+            Cells::Each(_) => CELLS,
+        };
+        StoredHoldback {
+            id: self.id,
+            scope: Some(self.scope.clone()).filter(|scope| *scope != Slots::all()),
+            cause: self.cause,
+            ends_in_ms: left_ms(self.ends),
+            left_ms_by_cell: (0..cells)
+                .map(|cell| (cell as u16, left_ms(self.until(cell))))
                 .filter(|(_, left)| *left > 0)
-                .take(if holdback.cause == Cause::LostImport {
-                    1
-                } else {
-                    CELLS
-                })
                 .collect(),
-        });
-        let mut bytes = Vec::new();
-        record::begin(&mut bytes, clocks);
-        record::append(&mut bytes, &(reading, stored.collect::<Vec<_>>()));
-        bytes
+        }
     }
+}
 
-    pub fn decode(bytes: &[u8], clocks: Clocks) -> Result<(Token, Vec<Self>), Damage> {
-        let (stamp, body) = record::open(bytes)?;
-        let (reading, stored): (Token, Vec<StoredHoldback>) = postcard::from_bytes(body)?;
+impl StoredHoldback {
+    /// `None` if it has no cells, as when 0.1.0 noted that a holdback had been lifted.
+    pub(crate) fn localise(self, stamp: u64, clocks: Clocks) -> Result<Option<Holdback>, Damage> {
         let deadline = |left_ms: u64| {
             record::check_span(left_ms.saturating_mul(1000)).map(|us| clocks.deadline(stamp, us))
         };
-        let holdbacks = stored.into_iter().map(|stored| {
-            let mut until = Vec::new();
-            for (cell, left_ms) in stored.left_ms_by_cell {
-                until.resize(CELLS, Instant(0));
-                *(until.get_mut(usize::from(cell))).ok_or(Damage::Impossible("cell"))? =
-                    deadline(left_ms)?;
-            }
-            if let Some(&first) = until.first().filter(|_| stored.cause == Cause::LostImport) {
-                until.fill(first);
-            }
-            Ok(Self {
-                scope: stored.scope,
-                ends: deadline(stored.ends_in_ms)?,
-                ..Self::new(stored.id, stored.cause, until)
-            })
-        });
-        let holdbacks = holdbacks.collect::<Result<_, Damage>>()?;
-        Ok((record::check_token(reading, clocks.now)?, holdbacks))
+        let scope = self.scope.unwrap_or_else(Slots::all);
+        if self.left_ms_by_cell.is_empty() {
+            return Ok(None);
+        }
+        if matches!(self.cause, Cause::LostShard | Cause::HalfMove) {
+            let ends = deadline(self.ends_in_ms)?;
+            return Ok(Some(Holdback::of_slots(self.id, scope, ends)));
+        }
+        let mut until = vec![Instant(0); CELLS];
+        for (cell, left_ms) in self.left_ms_by_cell {
+            *(until.get_mut(usize::from(cell))).ok_or(Damage::Impossible("cell"))? =
+                deadline(left_ms)?;
+        }
+        Ok(Some(Holdback::of_cells(self.id, self.cause, scope, until)))
     }
 }

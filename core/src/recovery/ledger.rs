@@ -2,13 +2,14 @@
 //! process.
 //!
 //! Names fall into cells by hash. A cell has a digest of its leases, and a time by which their names
-//! are all free again.
+//! are all free again. Each cluster slot has its title.
 
 use std::sync::atomic::AtomicU64;
 
-use super::words::{self, VALUE_MASK, VERSION, Words, boot_value, mix, word};
+use super::words::{self, SlotHoldback, VALUE_MASK, VERSION, Words, boot_value, mix, word};
 use super::{Disk, Evidence, SyncId};
-use crate::bounds::CELLS;
+use crate::bounds::{CELLS, SLOTS};
+use crate::slots::{Slots, Title};
 use crate::table::HashedKey;
 use crate::{Clocks, Instant, Lease, Millis, Token};
 
@@ -45,6 +46,15 @@ impl Ledger {
         }
     }
 
+    pub(crate) fn without_file(&self) -> Self {
+        Self {
+            words: self.words.without_file(),
+            disk: Disk::default(),
+            carried: Vec::new(),
+            ..*self
+        }
+    }
+
     pub fn bytes(&self) -> Vec<u8> {
         self.words.bytes()
     }
@@ -62,15 +72,26 @@ impl Ledger {
     /// run's clock was an hour ahead: under its header, this run's times would all seem to have
     /// passed. So times first rise to suit both headers, then the header changes, then the rest.
     pub fn takeover_stages(&self, old: &[u8], clocks: Clocks) -> Vec<Vec<u8>> {
-        if Evidence::read_with_header(old, None, clocks).is_none() {
+        let is_believed = |old: &Vec<u8>| Evidence::read_with_header(old, None, clocks).is_some();
+        let Some(old) = &words::complete(old).filter(is_believed) else {
             return vec![self.unfinished_bytes()];
-        }
-        let mut raised = old.to_vec();
+        };
+        let mut raised = old.clone();
         let times = (0..CELLS)
             .flat_map(|cell| [word::leased_until, word::held_back_until].map(|of| of(cell)));
         for index in times {
             if let Some(time) = words::checked(old, index) {
                 words::put(&mut raised, index, time.max(self.words.get(index)));
+            }
+        }
+        for index in (0..SLOTS).map(word::slot_holdback) {
+            if let Some(old) = words::checked(old, index).map(SlotHoldback::from_word) {
+                let new = SlotHoldback::from_word(self.words.get(index));
+                let both = SlotHoldback {
+                    until_ms: old.until_ms.max(new.until_ms),
+                    is_spared: old.is_spared && new.is_spared,
+                };
+                words::put(&mut raised, index, both.to_word());
             }
         }
         let mut restamped = raised.clone();
@@ -93,17 +114,27 @@ impl Ledger {
         };
         self.note_token(evidence.token_floor);
         self.carried.resize(CELLS, Instant(0));
-        for (cell, end) in evidence
-            .ends()
-            .enumerate()
-            .filter(|(_, end)| clocks.now < *end)
-        {
+        for (cell, end) in (evidence.ends().enumerate()).filter(|(_, end)| clocks.now < *end) {
             self.carried[cell] = self.carried[cell].max(end);
-            self.hold_back(
-                cell,
-                Instant(self.words.get(word::held_back_until(cell)) * 1000),
-            );
+            let index = word::held_back_until(cell);
+            self.update(index, self.words.get(index).max(millis(end)));
         }
+        for index in (0..SLOTS).map(word::slot_holdback) {
+            let holdback = SlotHoldback {
+                is_spared: false,
+                ..SlotHoldback::from_word(self.words.get(index))
+            };
+            self.update(index, holdback.to_word());
+        }
+    }
+
+    /// Until what a restart would hold back for another server's leases is over.
+    pub fn carried_until(&self) -> Instant {
+        self.carried.iter().copied().max().unwrap_or_default()
+    }
+
+    pub(crate) fn forget_carried(&mut self) {
+        self.carried = Vec::new();
     }
 
     /// Copies every word to a mapped file, and from now on each change.
@@ -209,11 +240,45 @@ impl Ledger {
         self.update(word::leased_until(cell), millis(reopens));
     }
 
-    pub(crate) fn hold_back(&mut self, cell: usize, until: Instant) {
-        let until = until.max(self.carried.get(cell).copied().unwrap_or_default());
-        if self.update(word::held_back_until(cell), millis(until)) {
+    /// `by_cell` applies to the slots in `scope`.
+    pub(crate) fn hold_back(&mut self, by_cell: &[Instant], scope: &Slots, by_slot: &[Instant]) {
+        let spares_any = !scope.is_empty() && self.carried.is_empty();
+        let mut has_changed = false;
+        for (slot, until) in by_slot.iter().enumerate() {
+            let holdback = SlotHoldback {
+                until_ms: millis(*until),
+                is_spared: spares_any && !scope.contains(slot as u16),
+            };
+            has_changed |= self.update(word::slot_holdback(slot), holdback.to_word());
+        }
+        for (cell, until) in by_cell.iter().enumerate() {
+            let until = self.carried.get(cell).unwrap_or(until).max(until);
+            has_changed |= self.update(word::held_back_until(cell), millis(*until));
+        }
+        if has_changed {
             self.disk.request();
         }
+    }
+
+    #[inline]
+    pub fn title(&self, slot: u16) -> Title {
+        Title::from_word(self.words.get(word::title(slot.into())))
+    }
+
+    pub(crate) fn set_title(&mut self, slot: u16, title: Title) {
+        if self.update(word::title(slot.into()), title.to_word()) {
+            self.disk.request();
+        }
+    }
+
+    pub(crate) fn longest(&self) -> Millis {
+        self.longest
+    }
+
+    /// When every lease in the cells is over.
+    pub(crate) fn last_end(&self) -> Instant {
+        let ends_ms = (0..CELLS).map(|cell| self.words.get(word::leased_until(cell)));
+        Instant(ends_ms.max().unwrap_or(0) * 1000)
     }
 
     pub(crate) fn forget_digests(&mut self) {

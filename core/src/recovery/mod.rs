@@ -5,16 +5,15 @@
 
 mod disk;
 mod evidence;
-pub mod gossip;
 mod holdback;
 mod in_force;
 mod ledger;
-mod slots;
 mod words;
 
-pub use disk::{Disk, SyncId};
-pub use evidence::Evidence;
-pub use holdback::{Cause, Holdback};
-pub use in_force::{Recovery, Status};
-pub use ledger::Ledger;
-pub use slots::Slots;
+pub use self::disk::{Disk, SyncId};
+pub use self::evidence::Evidence;
+pub(crate) use self::holdback::StoredHoldback;
+pub use self::holdback::{Cause, Holdback};
+pub(crate) use self::in_force::Recovery;
+pub use self::in_force::Status;
+pub use self::ledger::Ledger;

@@ -6,9 +6,9 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use crate::bounds::CELLS;
+use crate::bounds::{CELLS, SLOTS};
 
-pub(super) const VERSION: u64 = 1;
+pub(super) const VERSION: u64 = 2;
 const VALUE_BITS: u32 = 44;
 pub(super) const VALUE_MASK: u64 = (1 << VALUE_BITS) - 1;
 
@@ -26,7 +26,9 @@ pub(super) mod word {
     pub const TOKEN_CEILING: usize = 5;
     pub const LONGEST_RECENT_LEASE: usize = 6;
     pub const HEADER_LEN: usize = 8;
-    pub const COUNT: usize = held_back_until(super::CELLS);
+    /// Version 1 ends before the slots' words, and is otherwise the same.
+    pub const COUNT_IN_VERSION_1: usize = held_back_until(super::CELLS);
+    pub const COUNT: usize = slot_holdback(super::SLOTS);
 
     pub const fn digest(cell: usize) -> usize {
         HEADER_LEN + 2 * cell
@@ -38,6 +40,36 @@ pub(super) mod word {
 
     pub const fn held_back_until(cell: usize) -> usize {
         digest(super::CELLS) + cell
+    }
+
+    pub const fn title(slot: usize) -> usize {
+        COUNT_IN_VERSION_1 + slot
+    }
+
+    /// A [`SlotHoldback`](super::SlotHoldback).
+    pub const fn slot_holdback(slot: usize) -> usize {
+        title(super::SLOTS) + slot
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct SlotHoldback {
+    /// Every name of the slot is held back until this.
+    pub until_ms: u64,
+    /// What the cells hold back does not apply to it.
+    pub is_spared: bool,
+}
+
+impl SlotHoldback {
+    pub fn from_word(word: u64) -> Self {
+        Self {
+            until_ms: word >> 1,
+            is_spared: word & 1 == 1,
+        }
+    }
+
+    pub fn to_word(self) -> u64 {
+        self.until_ms.min(VALUE_MASK >> 1) << 1 | u64::from(self.is_spared)
     }
 }
 
@@ -54,6 +86,13 @@ impl Words {
         let own: Box<[u64]> = (0..word::COUNT).map(|index| seal(index, 0)).collect();
         Self {
             own: own.try_into().expect("it has that many"),
+            file: &[],
+        }
+    }
+
+    pub fn without_file(&self) -> Self {
+        Self {
+            own: self.own.clone(),
             file: &[],
         }
     }
@@ -114,6 +153,25 @@ fn seal(index: usize, value: u64) -> u64 {
 pub(super) fn checked(bytes: &[u8], index: usize) -> Option<u64> {
     let raw = u64::from_le_bytes(bytes.as_chunks().0[index]);
     Some(raw & VALUE_MASK).filter(|&value| raw == seal(index, value))
+}
+
+/// A file's bytes with the words that its version lacks, unless it has the wrong size or version.
+pub(super) fn complete(bytes: &[u8]) -> Option<Vec<u8>> {
+    let has = |count: usize| bytes.len() == count * 8;
+    if !has(word::COUNT) && !has(word::COUNT_IN_VERSION_1) {
+        return None;
+    }
+    match checked(bytes, word::VERSION)? {
+        // It is longer if a run died while it rewrote the file.
+        1 => {
+            let rest = (word::COUNT_IN_VERSION_1..word::COUNT).map(|index| seal(index, 0));
+            let mut bytes = bytes[..word::COUNT_IN_VERSION_1 * 8].to_vec();
+            bytes.extend(rest.flat_map(u64::to_le_bytes));
+            Some(bytes)
+        }
+        VERSION => has(word::COUNT).then(|| bytes.to_vec()),
+        _ => None,
+    }
 }
 
 pub(super) fn put(bytes: &mut [u8], index: usize, value: u64) {

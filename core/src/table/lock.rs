@@ -87,15 +87,6 @@ impl<'a> Lock<'a> {
         };
         single.into_iter().chain(holders.into_iter().flatten())
     }
-
-    pub fn memory_bytes(self) -> usize {
-        match self {
-            Self::Single(packed) => packed.size(),
-            Self::Several(holders) => {
-                Holders::BASE_BYTES + holders.load().count * Holders::BYTES_PER_HOLDER
-            }
-        }
-    }
 }
 
 /// When the first of these locks' leases ends. Names with one that has are reported on the way.

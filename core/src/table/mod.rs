@@ -14,6 +14,7 @@ use std::hash::BuildHasher;
 use std::ops::ControlFlow;
 
 use hashbrown::DefaultHashBuilder;
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub use self::lock::Lock;
@@ -54,8 +55,12 @@ fn cell_of(stable_hash: u64) -> usize {
 }
 
 /// Where a scan goes on. Any number is one, and zero is the start.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cursor(pub u64);
+
+/// The same, for a walk over all databases.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Position(Db, Cursor);
 
 /// Lower bounds for one segment, across databases.
 #[derive(Clone, Copy)]
@@ -83,7 +88,7 @@ pub struct Table {
     /// Rises whenever a free name may have become held. Never zero.
     era: u64,
     next_to_sweep: usize,
-    /// Shards in which the ledger may say that leases run for longer than they do.
+    /// Segments in which the ledger may say that leases run for longer than they do.
     loose: Box<[bool; SEGMENTS]>,
     next_to_tighten: usize,
     pub ledger: Ledger,
@@ -151,17 +156,15 @@ impl Table {
         self.era += 1;
     }
 
-    /// Removes a lease that the lock has, and says whether that was its last.
+    /// Removes a lease that the lock has.
     #[inline(always)]
-    pub fn remove(&mut self, hashed: &HashedKey<'_>, lease: &Lease) -> bool {
+    pub fn remove(&mut self, hashed: &HashedKey<'_>, lease: &Lease) {
         self.loose[hashed.segment()] |= self.ledger.remove(hashed, lease);
         let segment = segment_mut(&mut self.keyspaces, hashed);
-        let was_last = segment.remove(hashed, lease.token, &self.hasher);
-        if was_last {
+        if segment.remove(hashed, lease.token, &self.hasher) {
             self.len -= 1;
             hashed.free_in.set(self.era);
         }
-        was_last
     }
 
     /// Looks at the next segment that is due, and lists its locks that have a lease to end.
@@ -235,35 +238,21 @@ impl Table {
         oldest
     }
 
-    /// Takes out one database's locks, or all, for the caller to drop where it stalls nobody.
-    pub fn flush(&mut self, db: Option<Db>) -> Vec<Keyspace> {
-        let flushed: Vec<_> = (self.keyspaces.iter_mut().zip(0..))
-            .filter(|(_, index)| db.is_none_or(|db| db.0 == *index))
-            .map(|(keyspace, _)| std::mem::take(keyspace))
-            .collect();
-        let segments = flushed.iter().flat_map(|keyspace| &keyspace.0);
-        let removed: usize = segments.map(Segment::len).sum();
-        if removed > 0 {
-            self.len -= removed;
-            self.recount_ledger();
-        }
-        flushed
+    /// Takes out every lock, for the caller to drop where it stalls nobody.
+    ///
+    /// Deadlines stay in the ledger until it is next tightened, in case the server dies in the load
+    /// that follows.
+    pub fn clear(&mut self) -> Vec<Keyspace> {
+        self.len = 0;
+        self.ledger.forget_digests();
+        self.loose.fill(true);
+        std::mem::take(&mut self.keyspaces)
     }
 
-    /// Deadlines stay in the ledger until it is next tightened, in case a reload follows the flush and
-    /// the server dies in between.
-    fn recount_ledger(&mut self) {
-        self.ledger.forget_digests();
-        let segments = self.keyspaces.iter().flat_map(|keyspace| &keyspace.0);
-        for lock in segments.flat_map(Segment::iter) {
-            let hashed = self.hash_key(Key {
-                db: Db(0),
-                name: lock.name(),
-            });
-            for hold in lock.holds() {
-                self.ledger.add(&hashed, &hold.lease);
-            }
-        }
+    /// Exchanges all but the ledgers.
+    pub fn trade_locks(&mut self, other: &mut Self) {
+        std::mem::swap(self, other);
+        std::mem::swap(&mut self.ledger, &mut other.ledger);
         self.loose.fill(true);
     }
 
@@ -272,10 +261,28 @@ impl Table {
         self.earliest[hashed.segment()].sweep
     }
 
-    pub fn swap(&mut self, first: Db, second: Db) {
-        reach(&mut self.keyspaces, first.max(second));
-        self.era += 1;
-        self.keyspaces.swap(first.0 as usize, second.0 as usize);
+    /// As [`scan`](Self::scan), for one database after another.
+    pub fn walk<'a>(
+        &'a self,
+        Position(db, cursor): Position,
+        work: usize,
+        mut visit: impl FnMut(Key<'a>, Lock<'a>) -> usize,
+    ) -> Option<Position> {
+        let name_and_visit = |lock: Lock<'a>| {
+            visit(
+                Key {
+                    db,
+                    name: lock.name(),
+                },
+                lock,
+            )
+        };
+        if let Some(cursor) = self.scan(db, cursor, work, name_and_visit) {
+            return Some(Position(db, cursor));
+        }
+        let mut later = self.keyspaces.iter().zip(0..).skip(db.0 as usize + 1);
+        let (_, next) = later.find(|(keyspace, _)| !keyspace.0.is_empty())?;
+        Some(Position(Db(next), Cursor::default()))
     }
 
     /// Visits one database's locks until about `work` is done, by what `visit` says of each. Over a

@@ -12,7 +12,7 @@ struct Head {
     size: u16,
     /// A byte of the name's hash, which spares nearly every comparison of names that would fail.
     tag: u8,
-    /// Its top bits are [`HAS_RENEWAL`] and [`HAS_EXTRAS`].
+    /// Its top bits are [`FLAGS`].
     name_len: u16,
     token: U56,
     granted: U56,
@@ -31,8 +31,10 @@ type Extras = [u32; 4];
 const USUAL_EXTRAS: Extras = [Limit::EXCLUSIVE.0, 0, 0, 0];
 
 const HEAD: usize = size_of::<Head>();
+const IS_MIRRORED: u16 = 1 << 13;
 const HAS_RENEWAL: u16 = 1 << 14;
 const HAS_EXTRAS: u16 = 1 << 15;
+const FLAGS: u16 = IS_MIRRORED | HAS_RENEWAL | HAS_EXTRAS;
 
 /// Room for any token or time.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -80,11 +82,12 @@ impl<'a> Packed<'a> {
             USUAL_EXTRAS => (&[][..], 0),
             _ => (bytes_of(&extras), HAS_EXTRAS),
         };
+        let mirror_flag = u16::from(lease.is_mirrored) * IS_MIRRORED;
         let size = HEAD + name.len() + owner.0.len() + renewal.len() + extras.len();
         let head = Head {
             size: size as u16,
             tag,
-            name_len: name.len() as u16 | renewal_flag | extras_flag,
+            name_len: name.len() as u16 | mirror_flag | renewal_flag | extras_flag,
             token: U56::new(lease.token.0),
             granted: U56::new(lease.granted.0),
             ttl: lease.ttl.0,
@@ -136,7 +139,7 @@ impl<'a> Packed<'a> {
 
     #[inline(always)]
     pub fn name(self) -> &'a [u8] {
-        &self.body[..usize::from(self.head().name_len & !(HAS_RENEWAL | HAS_EXTRAS))]
+        &self.body[..usize::from(self.head().name_len & !FLAGS)]
     }
 
     #[inline(always)]
@@ -168,6 +171,7 @@ impl<'a> Packed<'a> {
                     hold_min: Millis(hold_min),
                     expiry_delay: Millis(expiry_delay),
                 },
+                is_mirrored: head.name_len & IS_MIRRORED != 0,
             },
         }
     }

@@ -22,10 +22,6 @@ pub struct Segment {
 }
 
 impl Segment {
-    pub fn len(&self) -> usize {
-        self.singles.len() + self.several.len()
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = Lock<'_>> {
         let several = self.several.iter().map(|holders| Lock::Several(holders));
         self.singles.iter().map(Lock::Single).chain(several)

@@ -31,10 +31,6 @@ pub struct Singles {
 }
 
 impl Singles {
-    pub fn len(&self) -> usize {
-        self.newest.iter().count() + self.in_buckets
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = Packed<'_>> {
         (iter::once(&self.newest).chain(&self.buckets)).flat_map(Run::iter)
     }

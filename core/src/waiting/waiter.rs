@@ -51,6 +51,7 @@ pub enum State {
 pub struct Decision {
     pub limit: Limit,
     pub ttl: Millis,
+    pub mirrors: bool,
     /// One for each name.
     pub terms: SmallVec<[Terms; 1]>,
 }

@@ -1,29 +1,27 @@
 //! `LOCK.PURGE`, `LOCK.RECOVERY` and `LOCK.DOCTOR`.
 
-use fencepost_core::Revocation;
 use fencepost_core::bounds::CLOCK_SKEW;
+use fencepost_core::node::{Standing, SyncReplicas};
 
 use super::parser::Parser;
-use super::{Call, Error, Outcome};
+use super::{Call, Error, Outcome, policy};
 use crate::clock::with_wall;
 use crate::ffi::{self, Reply};
-use crate::node::Node;
-use crate::settings;
-use crate::slots::Shard;
+use crate::runtime::Module;
 
-pub fn purge(node: &mut Node, Call { ctx, args, .. }: Call<'_>) -> Outcome {
+pub fn purge(module: &mut Module, Call { ctx, args, .. }: Call<'_>) -> Outcome {
     let pattern = Parser(args).pattern()?;
-    node.require_primary()?;
+    module.node().require_primary()?;
     if !ctx.may_block() {
         return Err(Error::new(
             "locks cannot be purged inside MULTI or a script",
         ));
     }
-    node.queue_revocation(ctx, Revocation::purge(ctx.db(), pattern))
+    module.purge(ctx, pattern)
 }
 
-pub fn recovery_status(node: &mut Node, _: Call<'_>) -> Outcome {
-    let status = node.recovery_status();
+pub fn recovery_status(module: &mut Module, call: Call<'_>) -> Outcome {
+    let status = module.node().engine.recovery_status(call.now);
     Ok(Reply::Map(vec![
         ("active", Reply::Integer(status.is_some().into())),
         (
@@ -41,19 +39,12 @@ pub fn recovery_status(node: &mut Node, _: Call<'_>) -> Outcome {
     ]))
 }
 
-pub fn recovery_end(node: &mut Node, call: Call<'_>) -> Outcome {
-    node.require_primary()?;
-    // Not the slots that it is importing, whose holders its operator knows nothing of.
-    let owned = match Shard::read(call.ctx) {
-        None if call.ctx.flags().in_cluster() => {
-            return Err(Error::new("cannot tell which slots are this node's"));
-        }
-        shard => shard.map(|shard| shard.owned),
-    };
-    node.queue_revocation(call.ctx, Revocation::end_recovery(owned))
+pub fn recovery_end(module: &mut Module, call: Call<'_>) -> Outcome {
+    module.node().require_primary()?;
+    module.end_recovery(call.ctx)
 }
 
-pub fn recovery_help(_: &mut Node, _: Call<'_>) -> Outcome {
+pub fn recovery_help(_: &mut Module, _: Call<'_>) -> Outcome {
     Ok(Reply::Array(vec![
         Reply::Status(
             c"LOCK.RECOVERY STATUS: what is held back after a restart, and for how long.",
@@ -62,8 +53,9 @@ pub fn recovery_help(_: &mut Node, _: Call<'_>) -> Outcome {
     ]))
 }
 
-pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
-    let confirmations = &node.outputs.callers.confirmations;
+pub fn doctor(module: &mut Module, call: Call<'_>) -> Outcome {
+    let node = module.node();
+    let (confirmations, settings) = (&node.confirmations, node.engine.settings);
     let (online, in_sync) = (
         confirmations.replicas.online(),
         confirmations.replicas.in_sync(),
@@ -80,22 +72,22 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
             ),
         );
     }
-    if node.is_primary {
-        match settings::sync_replicas() {
-            Some(0) => find(
+    if node.standing() == Standing::Primary {
+        match settings.sync_replicas {
+            SyncReplicas::Count(0) => find(
                 online > 0,
                 "Grants are answered before replicas have them, so a failover can grant a lock twice. \
                  Set fencepost.sync-replicas to auto, or to the number of replicas that can be promoted.".into(),
             ),
-            Some(count) if online < count => find(true, format!(
+            SyncReplicas::Count(count) if online < count => find(true, format!(
                 "fencepost.sync-replicas is {count} but {online} are online, so every grant fails with \
                  UNCONFIRMED. Bring the replicas back, or lower the setting."
             )),
-            Some(count) => find(count < online, format!(
+            SyncReplicas::Count(count) => find(count < online, format!(
                 "fencepost.sync-replicas is {count} but {online} are online, so a failover can promote one \
                  that lacks a grant. Raise the setting, unless the others cannot be promoted."
             )),
-            None => find(online > 0, format!(
+            SyncReplicas::Auto => find(online > 0, format!(
                 "With fencepost.sync-replicas auto, a replica that is disconnected or still syncing holds up \
                  no grant, and promoting it can grant a lock twice ({in_sync} of {online} are in sync now). \
                  To rule that out, set it to the number of replicas that can be promoted."
@@ -103,22 +95,18 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
         }
     }
     find(
-        confirmations.failures > 0,
+        confirmations.failures() > 0,
         format!(
             "{} replies have failed with UNCONFIRMED. Check the replicas, their links and the disk, or raise \
          fencepost.sync-timeout.",
-            confirmations.failures
+            confirmations.failures()
         ),
     );
     find(
-        !settings::recovery(),
+        !settings.recovery,
         "Recovery is off, so a crash and restart can grant a lock twice. Set fencepost.recovery yes.".into(),
     );
-    if let Some(problem) = node
-        .recovery_file
-        .problem()
-        .filter(|_| settings::recovery())
-    {
+    if let Some(problem) = module.disk_problem().filter(|_| settings.recovery) {
         find(
             true,
             format!(
@@ -127,7 +115,7 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
             ),
         );
     }
-    if let Some(status) = node.recovery_status() {
+    if let Some(status) = node.engine.recovery_status(call.now) {
         find(
             true,
             format!(
@@ -147,20 +135,43 @@ pub fn doctor(node: &mut Node, call: Call<'_>) -> Outcome {
          a restart relies on the clock to within 5 s. Keep it synchronised by slewing."
         ),
     );
+    let carried_ms = (module.engine().ledger().carried_until() - call.now).0;
     find(
-        node.outputs.keys.evictions > 0,
+        carried_ms > 0,
         format!(
-            "Lock keys have been evicted {} times. The locks held, but it costs time and replication traffic. \
-         Raise maxmemory, or set maxmemory-policy to noeviction or a volatile one.",
-            node.outputs.keys.evictions
+            "The recovery file replaced another's, so a restart within {carried_ms} ms will hold names back for \
+         that one's leases. If they are over, run LOCK.RECOVERY END."
         ),
     );
+    findings.extend(slot_findings(module, call));
+    let mut find = |applies: bool, finding: String| findings.extend(applies.then_some(finding));
     find(
         call.ctx.flags().is_out_of_memory(),
         "Memory is at maxmemory, so new grants may fail with OOM. Raise it, or free some.".into(),
     );
-    findings.extend(node.policy_findings());
+    findings.extend(policy::findings(&module.node().engine.policy));
     Ok(Reply::Array(
         findings.into_iter().map(Reply::bytes).collect(),
+    ))
+}
+
+fn slot_findings(module: &Module, call: Call<'_>) -> Option<String> {
+    let node = module.node();
+    if node.is_in_cluster() && call.ctx.cluster_report("NODES").is_none() {
+        return Some(
+            "CLUSTER NODES cannot be run, so no slot can be taken. Do not rename CLUSTER.".into(),
+        );
+    }
+    let (_, awaited) = node.slot_counts();
+    let silent: Vec<_> = (node.silent_nodes().iter())
+        .map(|id| id.escape_ascii().to_string())
+        .collect();
+    let cause = match silent.is_empty() {
+        true => "the shard that has them, or a disk or a replica here, has not finished".into(),
+        false => format!("these nodes have not answered: {}", silent.join(", ")),
+    };
+    (awaited > 0).then(|| format!(
+        "Commands in {awaited} slots get TRYAGAIN until their locks are handed over, and {cause}. If a node is \
+         gone for good, run CLUSTER FORGET. If no holder of those locks is left, run LOCK.RECOVERY END."
     ))
 }

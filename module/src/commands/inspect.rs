@@ -3,13 +3,13 @@
 use fencepost_core::bounds::{LOG_ENTRIES, PAGE_LOCKS, RANKED_NAMES};
 use fencepost_core::insight::{Blocker, Event, Link, RankBy, WaiterView};
 use fencepost_core::{Cursor, Hold, Key, Millis, Pattern};
+use fencepost_host::{Loaded, PolicySlot};
 
 use super::parser::{Parser, once};
 use super::{Call, Error, Outcome};
 use crate::clock::with_wall;
-use crate::ffi::{Reply, Str};
-use crate::keys::Missing;
-use crate::node::Node;
+use crate::ffi::{self, Content, Reply, Str};
+use crate::runtime::Module;
 
 const DEFAULT_COUNT: usize = 10;
 
@@ -25,17 +25,12 @@ fn list<T>(items: impl IntoIterator<Item = T>, reply: impl FnMut(T) -> Reply) ->
     Reply::Array(items.into_iter().map(reply).collect())
 }
 
-pub fn info(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
+pub fn info(module: &mut Module, Call { ctx, now, args }: Call<'_>) -> Outcome {
     let key = Key {
         db: ctx.db(),
         name: Parser(args).name()?,
     };
-    let missing = if node.is_primary {
-        Missing::Deleted
-    } else {
-        Missing::Forgotten
-    };
-    node.reconcile_name(ctx, now, key, missing)?;
+    let node = module.node();
     let view = node.engine.view(now, key);
     let holder = |Hold { owner, lease }: Hold<'_>| {
         Reply::Map(vec![
@@ -47,6 +42,15 @@ pub fn info(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
         ])
     };
     let closure = view.closure.map_or(Reply::Nil, holder);
+    let recovery = (view.recovery != Millis::ZERO).then(|| node.engine.recovery_status(now));
+    let mirrored = view.holders.first().filter(|hold| hold.lease.is_mirrored);
+    let has_other_key = match mirrored {
+        Some(hold) => matches!(
+            ctx.compare_key(args[0], hold.owner.0),
+            Content::Marker | Content::Other
+        ),
+        None => ctx.has_key(args[0]),
+    };
     Ok(Reply::Map(vec![
         (
             "mode",
@@ -57,9 +61,10 @@ pub fn info(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
         ("recovery_ms", millis(view.recovery)),
         (
             "recovery_reason",
-            node.recovery_reason(view.recovery != Millis::ZERO),
+            (recovery.flatten()).map_or(Reply::Nil, |status| Reply::bytes(status.cause.describe())),
         ),
         ("closed_by", closure),
+        ("other_key", Reply::Integer(has_other_key.into())),
         ("holders", list(view.holders, holder)),
         ("waiters", list(view.waiters, waiter)),
     ]))
@@ -83,6 +88,7 @@ fn link(Link { name, blocker }: Link<'_>) -> Reply {
         Blocker::Closed => ("closed", Reply::Nil),
         Blocker::Reserved => ("reserved", Reply::Nil),
         Blocker::Recovery => ("recovery", Reply::Nil),
+        Blocker::Key => ("key", Reply::Nil),
     };
     Reply::Map(vec![
         ("name", Reply::bytes(name)),
@@ -96,7 +102,7 @@ fn read_count<'a>(parser: &mut Parser<'a, Str<'a>>, kept: usize) -> Result<usize
     Ok((parser.integer("COUNT", 1..=i64::MAX)? as usize).min(kept))
 }
 
-pub fn page(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
+pub fn page(module: &mut Module, Call { ctx, now, args }: Call<'_>) -> Outcome {
     let (mut parser, mut pattern, mut most) = (Parser(args), None, None);
     let cursor = Cursor(parser.integer("cursor", 0..=i64::MAX)? as u64);
     while !parser.0.is_empty() {
@@ -112,7 +118,7 @@ pub fn page(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
         (cursor, most.unwrap_or(DEFAULT_COUNT)),
         pattern.unwrap_or_else(|| Pattern::new(b"*")),
     );
-    let (locks, next) = node.engine.list(now, ctx.db(), page, &pattern);
+    let (locks, next) = module.node().engine.list(now, ctx.db(), page, &pattern);
     let locks = list(locks, |lock| {
         let Hold { owner, lease } = lock.first;
         Reply::Map(vec![
@@ -130,7 +136,7 @@ pub fn page(node: &mut Node, Call { ctx, now, args }: Call<'_>) -> Outcome {
     Ok(Reply::Array(vec![next, locks]))
 }
 
-pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {
+pub fn top(module: &mut Module, call: Call<'_>) -> Outcome {
     let (mut parser, mut by, mut most) = (Parser(call.args), None, None);
     while !parser.0.is_empty() {
         if parser.keyword("COUNT") {
@@ -153,7 +159,7 @@ pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {
             parser.end()?;
         }
     }
-    let ranks = node.engine.top(
+    let ranks = module.engine().top(
         call.now,
         by.unwrap_or(RankBy::Waiters),
         most.unwrap_or(DEFAULT_COUNT),
@@ -170,7 +176,7 @@ pub fn top(node: &mut Node, call: Call<'_>) -> Outcome {
     }))
 }
 
-pub fn log(node: &mut Node, call: Call<'_>) -> Outcome {
+pub fn log(module: &mut Module, call: Call<'_>) -> Outcome {
     let mut parser = Parser(call.args);
     let most = parser
         .keyword("COUNT")
@@ -179,7 +185,9 @@ pub fn log(node: &mut Node, call: Call<'_>) -> Outcome {
     parser.end()?;
     let wall_us = with_wall(call.now).wall_us;
     Ok(list(
-        node.engine
+        module
+            .node()
+            .engine
             .insight
             .log()
             .take(most.unwrap_or(DEFAULT_COUNT)),
@@ -200,53 +208,50 @@ pub fn log(node: &mut Node, call: Call<'_>) -> Outcome {
     ))
 }
 
-impl Node {
-    fn recovery_reason(&self, is_held_back: bool) -> Reply {
-        let status = is_held_back.then(|| self.recovery_status()).flatten();
-        status.map_or(Reply::Nil, |status| Reply::bytes(status.cause.describe()))
-    }
-
-    pub fn info_fields(&self) -> Vec<(&'static str, String)> {
-        let (insight, confirmations) = (&self.engine.insight, &self.outputs.callers.confirmations);
-        let recovery = self.recovery_status();
-        let numbers = [
-            ("locks", self.engine.lock_count() as u64),
-            ("waiters", self.engine.waiter_count() as u64),
-            ("grants", insight.grants),
-            ("renewals", insight.renewals),
-            ("releases", insight.releases),
-            ("expiries", insight.count(Event::Expired)),
-            ("revocations", insight.count(Event::Revoked)),
-            ("timeouts", insight.timeouts),
-            ("deadlocks", insight.count(Event::Deadlock)),
-            ("denials", insight.count(Event::Denied)),
-            ("faults", insight.count(Event::Fault)),
-            ("unconfirmed", confirmations.failures),
-            ("evictions", self.outputs.keys.evictions),
-            ("wait_p50_us", insight.waits.quantile_us(0.5)),
-            ("wait_p99_us", insight.waits.quantile_us(0.99)),
-            ("wait_max_us", insight.waits.quantile_us(1.0)),
-            ("hold_p50_us", insight.holds.quantile_us(0.5)),
-            ("hold_p99_us", insight.holds.quantile_us(0.99)),
-            ("hold_max_us", insight.holds.quantile_us(1.0)),
-            ("internal_errors", crate::ffi::panic_count()),
-            ("sync_replicas", confirmations.replicas.in_sync() as u64),
-            (
-                "recovery_remaining_ms",
-                recovery.map_or(0, |status| status.remaining.0.into()),
-            ),
-        ];
-        let texts = [
-            (
-                "recovery_reason",
-                recovery.map_or("none", |status| status.cause.describe()),
-            ),
-            ("policy", self.policy_id().unwrap_or("none")),
-        ];
-        let numbers = numbers.map(|(name, number)| (name, number.to_string()));
-        numbers
-            .into_iter()
-            .chain(texts.map(|(name, text)| (name, text.into())))
-            .collect()
-    }
+pub fn info_fields(module: &Module) -> Vec<(&'static str, String)> {
+    let node = module.node();
+    let (insight, confirmations) = (&node.engine.insight, &node.confirmations);
+    let recovery = node.engine.recovery_status(module.now());
+    let (slots_held, slots_awaited) = node.slot_counts();
+    let policy = node.engine.policy.get(PolicySlot::Active);
+    let numbers = [
+        ("locks", node.engine.lock_count() as u64),
+        ("waiters", node.engine.waiter_count() as u64),
+        ("grants", insight.grants),
+        ("renewals", insight.renewals),
+        ("releases", insight.releases),
+        ("expiries", insight.count(Event::Expired)),
+        ("revocations", insight.count(Event::Revoked)),
+        ("timeouts", insight.timeouts),
+        ("deadlocks", insight.count(Event::Deadlock)),
+        ("denials", insight.count(Event::Denied)),
+        ("faults", insight.count(Event::Fault)),
+        ("unconfirmed", confirmations.failures()),
+        ("wait_p50_us", insight.waits.quantile_us(0.5)),
+        ("wait_p99_us", insight.waits.quantile_us(0.99)),
+        ("wait_max_us", insight.waits.quantile_us(1.0)),
+        ("hold_p50_us", insight.holds.quantile_us(0.5)),
+        ("hold_p99_us", insight.holds.quantile_us(0.99)),
+        ("hold_max_us", insight.holds.quantile_us(1.0)),
+        ("internal_errors", ffi::panic_count()),
+        ("sync_replicas", confirmations.replicas.in_sync() as u64),
+        ("slots", slots_held as u64),
+        ("slots_awaited", slots_awaited as u64),
+        (
+            "recovery_remaining_ms",
+            recovery.map_or(0, |status| status.remaining.0.into()),
+        ),
+    ];
+    let texts = [
+        (
+            "recovery_reason",
+            recovery.map_or("none", |status| status.cause.describe()),
+        ),
+        ("policy", policy.map_or("none", Loaded::id)),
+    ];
+    let numbers = numbers.map(|(name, number)| (name, number.to_string()));
+    numbers
+        .into_iter()
+        .chain(texts.map(|(name, text)| (name, text.into())))
+        .collect()
 }

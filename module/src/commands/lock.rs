@@ -1,80 +1,54 @@
-//! The lock commands. Each parses, checks its keys, lets the engine decide, and replies.
+//! The lock commands. Each parses, lets the engine decide, and replies.
 
+use fencepost_core::node::Untold;
 use fencepost_core::policy::Ending;
-use fencepost_core::{
-    Acquired, Answer, Engine, Grant, HashedKey, Instant, Key, Loss, Owner, Patience, Refusal,
-};
-use fencepost_host::Policies;
+use fencepost_core::slots::slot_of;
+use fencepost_core::{Acquired, Grant, HashedKey, Key, Owner, Patience, Refusal};
 use smallvec::SmallVec;
 
 use super::parser::Parser;
 use super::{Call, Error, Outcome};
-use crate::callers::grant_reply;
-use crate::confirm::{Untold, awaited_sync, unsynced};
-use crate::effects::{Effects, Names, Opened};
-use crate::ffi::{Content, Ctx, Reply, Str};
-use crate::keys::Missing;
-use crate::node::Node;
-use crate::slots::slot_of;
+use crate::ffi::{Ctx, Reply, Str};
+use crate::runtime::{Module, Names, grant_reply};
 
 type Args<'a> = Parser<'a, Str<'a>>;
 
-/// Reads a command's one name and opens its key. `body` is the rest of the command.
+/// Reads a command's one name. `body` is the rest of the command.
 #[inline(always)]
 pub fn on_name<'a>(
-    node: &mut Node,
+    module: &mut Module,
     call: Call<'a>,
-    body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Args<'a>) -> Outcome,
+    body: impl FnOnce(&mut Module, Call<'a>, Names<'_>, Args<'a>) -> Outcome,
 ) -> Outcome {
     let mut parser = Parser(call.args);
     let (db, name) = (call.ctx.db(), parser.name()?);
-    node.require_primary()?;
-    let hashed_keys = [node.engine.hash_key(Key { db, name })];
-    let mut keys = [Opened::new(call.ctx, call.args[0])];
-    let names = node.bring_into_step(call.now, &hashed_keys, &mut keys);
-    body(node, call, names, parser)
+    let hashed_keys = &[module.node().engine.hash_key(Key { db, name })];
+    let words = &call.args[..1];
+    body(module, call, Names { hashed_keys, words }, parser)
 }
 
 #[inline(always)]
 pub fn on_set<'a>(
-    node: &mut Node,
+    module: &mut Module,
     call: Call<'a>,
-    body: impl FnOnce(&mut Node, Call<'a>, Names<'_, 'a>, Args<'a>) -> Outcome,
+    body: impl FnOnce(&mut Module, Call<'a>, Names<'_>, Args<'a>) -> Outcome,
 ) -> Outcome {
     let mut parser = Parser(call.args);
     let (db, sorted) = (call.ctx.db(), parser.names()?);
-    node.require_primary()?;
-    let is_routed_in_part = sorted.len() > 1 && call.ctx.flags().in_cluster();
-    // Before any is opened: inside a keyed command, another slot's key cannot be.
-    if is_routed_in_part && !share_a_slot(sorted.clone().map(|(name, _)| name)) {
+    // The server may have routed it by its first name alone.
+    if module.node().is_in_cluster() && !share_a_slot(sorted.clone().map(|(name, _)| name)) {
         return Err(Error(
             "CROSSSLOT Keys in request don't hash to the same slot".into(),
         ));
     }
     let mut hashed_keys = SmallVec::<[_; 4]>::with_capacity(sorted.len());
-    let mut keys = SmallVec::<[_; 4]>::with_capacity(sorted.len());
+    let mut words = SmallVec::<[_; 4]>::with_capacity(sorted.len());
     for (name, word) in sorted {
-        hashed_keys.push(node.engine.hash_key(Key { db, name }));
-        keys.push(Opened::new(call.ctx, word));
+        hashed_keys.push(module.node().engine.hash_key(Key { db, name }));
+        words.push(word);
     }
-    if is_routed_in_part
-        && keys
-            .iter()
-            .any(|it| matches!(it.key.content(), Content::Nothing))
-    {
-        require_whole_slot(call.ctx, &hashed_keys)?;
-    }
-    let names = node.bring_into_step(call.now, &hashed_keys, &mut keys);
-    body(node, call, names, parser)
-}
-
-/// The server may have routed a set by its first name alone. During a slot move, that name can be
-/// here while another is held on the other node, and the set would give it a second holder.
-fn require_whole_slot(ctx: Ctx<'_>, hashed_keys: &[HashedKey<'_>]) -> Result<(), Error> {
-    let names: Vec<_> = hashed_keys.iter().map(|hashed| hashed.key.name).collect();
-    let refusal =
-        "TRYAGAIN the server refuses these names together, as it does while their slot moves";
-    ctx.probe(&names).map_err(|_| Error(refusal.into()))
+    let (hashed_keys, words) = (&*hashed_keys, &*words);
+    body(module, call, Names { hashed_keys, words }, parser)
 }
 
 fn share_a_slot<'a>(names: impl Iterator<Item = &'a [u8]>) -> bool {
@@ -83,130 +57,56 @@ fn share_a_slot<'a>(names: impl Iterator<Item = &'a [u8]>) -> bool {
     slots.all(|slot| Some(slot) == first)
 }
 
-impl Node {
-    /// It must follow the opening at once, which may have expired a key with no word to the module.
-    #[inline(always)]
-    fn bring_into_step<'a, 'k>(
-        &mut self,
-        now: Instant,
-        hashed_keys: &'a [HashedKey<'a>],
-        keys: &'a mut [Opened<'k>],
-    ) -> Names<'a, 'k> {
-        for (hashed, opened) in hashed_keys.iter().zip(&mut *keys) {
-            match self.reconcile(now, hashed, &mut opened.key, Missing::Deleted) {
-                Ok(exists) => opened.exists = exists,
-                Err(_) => opened.is_other_type = true,
-            }
-        }
-        Names { hashed_keys, keys }
-    }
-
-    /// Runs `decide` and its effects.
-    ///
-    /// A key of another type is an error, unless `decide` is about an earlier grant: its holder
-    /// must learn of the loss, and may still release the rest of its set.
-    #[inline(always)]
-    fn with_effects<'k, T>(
-        &mut self,
-        Call { ctx, now, .. }: Call<'k>,
-        names: Names<'_, 'k>,
-        about: About,
-        decide: impl FnOnce(&mut Engine<Policies>, &mut Effects<'_, '_>) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let has_other_type = names.keys.iter().any(|opened| opened.is_other_type);
-        if has_other_type && about == About::Name {
-            return Err(Refusal::WrongType);
-        }
-        let mut effects = Effects::in_command(ctx, &mut self.outputs, now, names);
-        let decided = decide(&mut self.engine, &mut effects);
-        match decided {
-            Err(Refusal::NotHeld(Loss::Unknown)) if has_other_type => Err(Refusal::WrongType),
-            decided => decided,
-        }
-    }
-
-    /// Gives the reply to a grant or a renewal, now or once it is safe to.
-    #[inline(always)]
-    fn tell(
-        &mut self,
-        call: Call<'_>,
-        mut grant: Grant,
-        reply: Reply,
-        untold: impl FnOnce() -> Untold,
-    ) -> Outcome {
-        if awaited_sync(&grant).is_some_and(|sync| self.hurry_sync(call, sync)) {
-            grant.awaits = None;
-        }
-        let confirmations = &mut self.outputs.callers.confirmations;
-        if confirmations.must_wait(&grant)
-            && let Some(client) = call.ctx.block()
-        {
-            confirmations.hold(client, reply, grant, untold);
-            return Ok(Reply::Later);
-        }
-        if awaited_sync(&grant).is_some() {
-            confirmations.failures += 1;
-            if grant.is_new {
-                confirmations.withdraw_soon(untold());
-                self.background.do_soon();
-            }
-            return Err(Error(unsynced(self.recovery_file.problem())));
-        }
-        confirmations.told(grant.token);
-        Ok(reply)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum About {
-    Name,
-    Grant,
-}
-
 #[inline(always)]
-pub fn acquire<'a>(
-    node: &mut Node,
-    call: Call<'a>,
-    names: Names<'_, 'a>,
-    parser: Args<'a>,
-) -> Outcome {
-    let Call { ctx, now, .. } = call;
+pub fn acquire(module: &mut Module, call: Call<'_>, names: Names<'_>, parser: Args<'_>) -> Outcome {
+    let (Call { ctx, now, .. }, hashed_keys) = (call, names.hashed_keys);
     let mut request = parser.request()?;
-    node.require_policies_in_force()?;
-    let hashed_keys = names.hashed_keys;
     if matches!(request.patience, Patience::Wait(_)) && !ctx.may_block() {
         request.patience = Patience::Try;
     }
-    // Redis counts an evicted key as memory freed, but a lock's comes back.
-    if !node.outputs.keys.evicted.is_empty()
-        && ctx.flags().is_out_of_memory()
-        && node.has_only_locks(ctx, ctx.db())
-    {
-        return Err(Error(
-            "OOM command not allowed when held locks fill 'maxmemory'.".into(),
-        ));
+    module.require_policies_in_force()?;
+    if request.mirrors && module.node().is_in_cluster() {
+        require_keys_here(module, ctx, hashed_keys)?;
     }
-    let acquired = node.with_effects(
-        call,
+    let acquired = module.decide(
+        (ctx, now),
         names,
-        About::Name,
         #[inline(always)]
         |engine, effects| engine.acquire(now, hashed_keys, &request, effects),
     )?;
     match acquired {
         Acquired::Granted(grant) => {
             let untold = || untold(grant, hashed_keys, request.owner);
-            node.tell(call, grant, grant_reply(grant, now), untold)
+            module.tell(
+                ctx,
+                (grant, hashed_keys.len()),
+                grant_reply(grant, now),
+                untold,
+            )
         }
         Acquired::NotGranted => Ok(Reply::Nil),
-        Acquired::Waiting(waiter) => {
-            let client = ctx.block().expect("only a client that may block waits");
-            let caller = node.outputs.callers.park(client, waiter, now);
-            if let Some(displaced) = node.engine.attach(waiter, caller) {
-                node.outputs.callers.answer(displaced, Answer::NotGranted);
-            }
-            Ok(Reply::Later)
-        }
+        Acquired::Waiting(waiter) => Ok(module.park(ctx, now, waiter)),
+    }
+}
+
+/// In a half-moved slot, a key that is in a mirror's way may be on the other node. Redis has routed a
+/// lone name to the node that has its key, but that must then be the node that has its lock.
+#[cold]
+fn require_keys_here(
+    module: &Module,
+    ctx: Ctx<'_>,
+    hashed_keys: &[HashedKey<'_>],
+) -> Result<(), Refusal> {
+    let names: Vec<_> = hashed_keys.iter().map(|hashed| hashed.key.name).collect();
+    let is_split = match names[..] {
+        [name] => !module.node().serves(name) && ctx.has_key(ctx.string(name).as_str()),
+        _ => ctx.probe(&names).is_err(),
+    };
+    module.node().require_primary()?;
+    if is_split {
+        Err(Refusal::SlotAwaited(slot_of(names[0])))
+    } else {
+        Ok(())
     }
 }
 
@@ -216,88 +116,84 @@ fn untold(grant: Grant, hashed_keys: &[HashedKey<'_>], owner: Owner<'_>) -> Unto
 }
 
 #[inline(always)]
-pub fn renew<'a>(
-    node: &mut Node,
-    call: Call<'a>,
-    names: Names<'_, 'a>,
-    mut parser: Args<'a>,
+pub fn renew(
+    module: &mut Module,
+    call: Call<'_>,
+    names: Names<'_>,
+    mut parser: Args<'_>,
 ) -> Outcome {
-    let (hashed_keys, owner, token) = (names.hashed_keys, parser.owner()?, parser.token()?);
-    let ttl = parser
-        .keyword("TTL")
-        .then(|| parser.millis("TTL", 1))
-        .transpose()?;
+    let (Call { ctx, now, .. }, hashed_keys) = (call, names.hashed_keys);
+    let (owner, token) = (parser.owner()?, parser.token()?);
+    let ttl = (parser.keyword("TTL").then(|| parser.millis("TTL", 1))).transpose()?;
     parser.end()?;
-    node.require_policies_in_force()?;
-    let grant = node.with_effects(call, names, About::Grant, |engine, effects| {
-        engine.renew(call.now, hashed_keys, (owner, token), ttl, effects)
+    module.require_policies_in_force()?;
+    let grant = module.decide((ctx, now), names, |engine, effects| {
+        engine.renew(now, hashed_keys, (owner, token), ttl, effects)
     })?;
-    node.outputs.callers.confirmations.told(token);
+    module.told(token);
     let left = Reply::Integer(grant.ttl.0.into());
-    node.tell(call, grant, left, || untold(grant, hashed_keys, owner))
+    module.tell(ctx, (grant, hashed_keys.len()), left, || {
+        untold(grant, hashed_keys, owner)
+    })
 }
 
 #[inline(always)]
-pub fn release<'a>(
-    node: &mut Node,
-    call: Call<'a>,
-    names: Names<'_, 'a>,
-    mut parser: Args<'a>,
+pub fn release(
+    module: &mut Module,
+    call: Call<'_>,
+    names: Names<'_>,
+    mut parser: Args<'_>,
 ) -> Outcome {
-    let (hashed_keys, owner, token) = (names.hashed_keys, parser.owner()?, parser.token()?);
+    let (Call { ctx, now, .. }, holder) = (call, (parser.owner()?, parser.token()?));
     parser.end()?;
-    let released = node.with_effects(
-        call,
+    let released = module.decide(
+        (ctx, now),
         names,
-        About::Grant,
         #[inline(always)]
-        |engine, effects| engine.release(call.now, hashed_keys, (owner, token), effects),
+        |engine, effects| engine.release(now, names.hashed_keys, holder, effects),
     )?;
     Ok(Reply::Integer(released.into()))
 }
 
-#[inline(always)]
-pub fn cancel<'a>(
-    node: &mut Node,
-    call: Call<'a>,
-    names: Names<'_, 'a>,
-    mut parser: Args<'a>,
+pub fn cancel(
+    module: &mut Module,
+    call: Call<'_>,
+    names: Names<'_>,
+    mut parser: Args<'_>,
 ) -> Outcome {
-    let (key, owner) = (names.hashed_keys[0].key, parser.owner()?);
-    let token = node.with_effects(call, names, About::Name, |engine, effects| {
-        Ok(engine.cancel(call.now, key, owner, effects))
+    let (Call { ctx, now, .. }, owner) = (call, parser.owner()?);
+    let token = module.decide((ctx, now), names, |engine, effects| {
+        Ok(engine.cancel(now, names.hashed_keys[0].key, owner, effects))
     })?;
     Ok(token.map_or(Reply::Nil, |token| {
-        node.outputs.callers.confirmations.told(token);
+        module.told(token);
         Reply::Integer(token.0)
     }))
 }
 
-#[inline(always)]
-pub fn check<'a>(
-    node: &mut Node,
-    call: Call<'a>,
-    names: Names<'_, 'a>,
-    mut parser: Args<'a>,
+pub fn check(
+    module: &mut Module,
+    call: Call<'_>,
+    names: Names<'_>,
+    mut parser: Args<'_>,
 ) -> Outcome {
-    let (hashed, token) = (&names.hashed_keys[0], parser.token()?);
-    let left = node.with_effects(call, names, About::Grant, |engine, _| {
-        engine.check(call.now, hashed, token)
+    let (Call { ctx, now, .. }, token) = (call, parser.token()?);
+    let left = module.decide((ctx, now), names, |engine, _| {
+        engine.check(now, &names.hashed_keys[0], token)
     })?;
-    node.outputs.callers.confirmations.told(token);
+    module.told(token);
     Ok(Reply::Integer(left.0.into()))
 }
 
-#[inline(always)]
-pub fn revoke<'a>(
-    node: &mut Node,
-    call: Call<'a>,
-    names: Names<'_, 'a>,
-    mut parser: Args<'a>,
+pub fn revoke(
+    module: &mut Module,
+    call: Call<'_>,
+    names: Names<'_>,
+    mut parser: Args<'_>,
 ) -> Outcome {
-    let (hashed_keys, token) = (names.hashed_keys, parser.token()?);
-    let revoked = node.with_effects(call, names, About::Name, |engine, effects| {
-        Ok(engine.revoke(call.now, hashed_keys, (token, Ending::Revoked), effects))
+    let (Call { ctx, now, .. }, token) = (call, parser.token()?);
+    let revoked = module.decide((ctx, now), names, |engine, effects| {
+        Ok(engine.revoke(now, names.hashed_keys, (token, Ending::Revoked), effects))
     })?;
     Ok(Reply::Integer(revoked.into()))
 }

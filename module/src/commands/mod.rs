@@ -1,22 +1,22 @@
 //! How a command is described and called. `table.rs` lists them.
 
 mod admin;
-mod error;
 mod inspect;
 mod internal;
 mod lock;
 pub mod parser;
+mod policy;
 mod table;
 
 use std::ffi::CStr;
 
-use fencepost_core::{Instant, Refusal};
+use fencepost_core::Instant;
 
-pub use self::error::Error;
+pub use self::inspect::info_fields;
 pub use self::table::{INTERNAL, PUBLIC};
+use crate::error::Error;
 use crate::ffi::{Command, Ctx, Keys, Reply, Str};
-use crate::node::{self, Node};
-use crate::settings;
+use crate::runtime::{self, Module, Outcome};
 
 /// One command from a client.
 #[derive(Clone, Copy)]
@@ -27,25 +27,7 @@ pub struct Call<'a> {
     pub args: &'a [Str<'a>],
 }
 
-impl Node {
-    /// Whether this node may decide anything. A writable replica may not.
-    #[inline]
-    pub fn require_primary(&self) -> Result<(), Error> {
-        if self.has_stopped() {
-            Err(Refusal::Stopped.into())
-        } else if self.is_uninstalling {
-            Err(Error::new("the module was loaded with `uninstall`"))
-        } else if !self.is_primary {
-            Err(Error("READONLY only a primary answers this command".into()))
-        } else {
-            Ok(())
-        }
-    }
-}
-
-pub type Outcome = Result<Reply, Error>;
-
-/// The keys and entry point of a command that a `fn(&mut Node, Call) -> Outcome` handles.
+/// The keys and entry point of a command that a `fn(&mut Module, Call) -> Outcome` handles.
 macro_rules! handler {
     ($keys:expr, $function:expr) => {{
         struct This;
@@ -85,21 +67,16 @@ pub const fn command(
 pub fn run(
     ctx: Ctx<'_>,
     args: &[Str<'_>],
-    function: impl FnOnce(&mut Node, Call<'_>) -> Outcome,
+    function: impl FnOnce(&mut Module, Call<'_>) -> Outcome,
 ) -> Reply {
-    let outcome = node::with(
+    let outcome = runtime::with(
         ctx.locked(),
         #[inline(always)]
-        |node| {
-            node.ensure_started(ctx);
-            node.engine.settings = settings::for_engine();
-            let call = Call {
-                ctx,
-                now: node.now(),
-                args: &args[1..],
-            };
-            let outcome = function(node, call);
-            node.arm_if_asleep(ctx);
+        |module| {
+            module.ensure_started(ctx);
+            let (now, args) = (module.now(), &args[1..]);
+            let outcome = function(module, Call { ctx, now, args });
+            module.arm_if_asleep(ctx);
             outcome
         },
     );

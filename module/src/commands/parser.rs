@@ -8,7 +8,7 @@ use fencepost_core::bounds::{
 use fencepost_core::{Limit, Millis, Owner, Patience, Pattern, Quoted, Request, Token};
 use smallvec::SmallVec;
 
-use super::error::Error;
+use crate::error::Error;
 
 /// As much of an argument as an error repeats.
 const ECHOED_BYTES: usize = 64;
@@ -120,6 +120,7 @@ impl<'a, W: Copy + Into<&'a [u8]>> Parser<'a, W> {
     pub fn request(mut self) -> Result<Request<'a>, Error> {
         let owner = self.owner()?;
         let (mut ttl, mut patience, mut limit, mut priority) = (None, None, None, None);
+        let mut mirror = None;
         while let Some(word) = self.0.split_off_first().map(|&word| word.into()) {
             if is(word, "TTL") {
                 once(&mut ttl, self.millis("TTL", 1)?, "TTL")?;
@@ -149,9 +150,14 @@ impl<'a, W: Copy + Into<&'a [u8]>> Parser<'a, W> {
                     self.integer("PRIORITY", range)? as i32,
                     "PRIORITY",
                 )?;
+            } else if is(word, "MIRROR") {
+                once(&mut mirror, (), "MIRROR")?;
             } else {
                 return Err(unexpected(word));
             }
+        }
+        if mirror.is_some() && limit.is_some_and(|limit| limit != Limit::EXCLUSIVE) {
+            return Err(Error::new("MIRROR is only for exclusive locks"));
         }
         Ok(Request {
             owner,
@@ -159,6 +165,7 @@ impl<'a, W: Copy + Into<&'a [u8]>> Parser<'a, W> {
             patience: patience.unwrap_or(Patience::Try),
             limit: limit.unwrap_or(Limit::EXCLUSIVE),
             priority: priority.unwrap_or(0),
+            mirrors: mirror.is_some(),
         })
     }
 }
@@ -230,7 +237,7 @@ mod tests {
     #[test]
     fn any_arguments_give_a_valid_request_or_a_clear_error() {
         let long = [b'x'; NAME_BYTES + 1];
-        let known = "TTL ttl WAIT QUEUE SHARED LIMIT PRIORITY 0 1 2 -1 +1 1.5 100001 4294967295 4294967296 \
+        let known = "TTL ttl WAIT QUEUE SHARED LIMIT PRIORITY MIRROR 0 1 2 -1 +1 1.5 100001 4294967295 4294967296 \
                      9223372036854775808 -9223372036854775808 - a";
         let mut pool: Vec<&[u8]> = known.split(' ').map(str::as_bytes).collect();
         pool.extend([&long[..], &long[..OWNER_BYTES + 1], b"", b"\0\r\n\xff"]);

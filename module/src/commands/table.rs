@@ -3,10 +3,10 @@
 use std::ffi::CStr;
 
 use super::lock::{self, on_name, on_set};
-use super::{admin, command, handler, inspect, internal};
+use super::{admin, command, handler, inspect, internal, policy};
 use crate::ffi::Arg::{self, After, Integer, Key, OneOf, Optional, Repeated, Text, Word};
 use crate::ffi::{Command, Ctx, Entry, Keys};
-use crate::{policy, storage};
+use crate::replication::{APPLY, STATE};
 
 const NAME: Arg = Key(c"name");
 const NUMKEYS: Arg = Integer(c"numkeys");
@@ -26,6 +26,7 @@ const MODE: Arg = Optional(&OneOf(
     &[Word(c"SHARED"), After(c"LIMIT", &Integer(c"holders"))],
 ));
 const PRIORITY: Arg = Optional(&After(c"PRIORITY", &Integer(c"priority")));
+const MIRROR: Arg = Optional(&Word(c"MIRROR"));
 const COUNT: Arg = Optional(&After(c"COUNT", &Integer(c"count")));
 const PATTERN: Arg = Text(c"pattern");
 const BY: Arg = Optional(&After(
@@ -45,11 +46,11 @@ macro_rules! lock_handler {
         handler!(
             $keys,
             #[inline(always)]
-            |node, call| $read_names(
-                node,
+            |module, call| $read_names(
+                module,
                 call,
                 #[inline(always)]
-                |node, call, names, words| $body(node, call, names, words)
+                |module, call, names, words| $body(module, call, names, words)
             )
         )
     };
@@ -80,7 +81,7 @@ const fn container(
 
 pub const PUBLIC: &[Command] = &[
     Command {
-        args: &[NAME, OWNER, TTL, PATIENCE, MODE, PRIORITY],
+        args: &[NAME, OWNER, TTL, PATIENCE, MODE, PRIORITY, MIRROR],
         ..command(
             c"lock.acquire",
             c"Takes a lock, and gives its token, TTL and the time waited.",
@@ -135,7 +136,7 @@ pub const PUBLIC: &[Command] = &[
         )
     },
     Command {
-        args: &[NUMKEYS, NAMES, OWNER, TTL, PATIENCE, MODE, PRIORITY],
+        args: &[NUMKEYS, NAMES, OWNER, TTL, PATIENCE, MODE, PRIORITY, MIRROR],
         ..command(
             c"lock.macquire",
             c"Takes all of a set of locks or none, under one token.",
@@ -284,7 +285,7 @@ pub const PUBLIC: &[Command] = &[
 
 pub const INTERNAL: &[Command] = &[
     command(
-        storage::APPLY,
+        APPLY,
         c"Internal: replicates a change to a lock.",
         3,
         "write deny-script",
@@ -292,8 +293,8 @@ pub const INTERNAL: &[Command] = &[
         handler!(Keys::First, internal::apply),
     ),
     command(
-        storage::STATE,
-        c"Internal: replicates tokens, recovery and policies.",
+        STATE,
+        c"Internal: replicates tokens, recovery, slots and policies.",
         3,
         "write deny-script",
         "admin write slow dangerous",

@@ -6,6 +6,7 @@ use std::io::ErrorKind;
 use std::ptr::null_mut;
 
 use fencepost_core::Db;
+use fencepost_core::slots::NodeId;
 use redis_module::raw;
 
 use super::{Locked, OwnedStr, Str, entry, one_line};
@@ -110,9 +111,12 @@ impl<'a> Ctx<'a> {
 
     /// Whether the command comes from a primary, a slot import or the AOF, and so from no client.
     pub fn is_replayed(self) -> bool {
+        self.is_from_aof() || self.flags().any(raw::REDISMODULE_CTX_FLAGS_REPLICATED)
+    }
+
+    pub fn is_from_aof(self) -> bool {
         // SAFETY: the context is live.
-        let client = unsafe { api!(RedisModule_GetClientId)(self.0) };
-        client == AOF_CLIENT || self.flags().any(raw::REDISMODULE_CTX_FLAGS_REPLICATED)
+        unsafe { api!(RedisModule_GetClientId)(self.0) == AOF_CLIENT }
     }
 
     /// While paused, anything that reaches a replica or the AOF crashes the server.
@@ -133,40 +137,38 @@ impl<'a> Ctx<'a> {
         unsafe { api!(RedisModule_SelectDb)(self.0, db.0 as c_int) == super::OK }
     }
 
-    /// Whether memory is clearly below `maxmemory`, and not just brought under it by eviction.
-    pub fn has_memory_to_spare(self) -> bool {
-        // SAFETY: it only reads server state.
-        unsafe { api!(RedisModule_GetUsedMemoryRatio)() < 0.95 }
-    }
-
-    pub fn key_count(self) -> usize {
-        // SAFETY: the context is live.
-        unsafe { api!(RedisModule_DbSize)(self.0) as usize }
-    }
-
     /// Whether Redis would let a client write these names in the selected database.
     pub fn probe(self, names: &[impl AsRef<[u8]>]) -> Result<(), CallError> {
-        // SAFETY: the command does nothing.
-        unsafe { self.call(Self::PROBE, names) }.map(drop)
+        // "S" applies the checks that a script's command would meet.
+        self.call(Self::PROBE, c"SEv", names).map(drop)
     }
 
-    pub fn cluster_nodes(self) -> Result<Vec<u8>, CallError> {
-        // SAFETY: the command only reads.
-        unsafe { self.call(c"CLUSTER", &["NODES"]) }
+    /// The reply to `CLUSTER NODES` or `CLUSTER INFO`, as the protocol has it.
+    pub fn cluster_report(self, subcommand: &str) -> Option<String> {
+        let reply = self.call(c"CLUSTER", c"Ev", &[subcommand]).ok()?;
+        Some(String::from_utf8_lossy(&reply).into())
     }
 
-    /// Runs a command under the checks that a script's would meet, and gives its text, if any.
-    ///
-    /// # Safety
-    /// The command must change no key, since one may be open.
-    unsafe fn call(self, command: &CStr, args: &[impl AsRef<[u8]>]) -> Result<Vec<u8>, CallError> {
+    /// `None` if `CONFIG` has been renamed.
+    pub fn is_switched_on(self, setting: &str) -> Option<bool> {
+        let reply = self.call(c"CONFIG", c"Ev", &["GET", setting]).ok()?;
+        Some(reply.ends_with(b"\r\nyes\r\n"))
+    }
+
+    /// `format` is flags and then "v". Without "E", which makes a refusal a reply, Valkey 9.1 crashes
+    /// when it refuses.
+    fn call(
+        self,
+        command: &CStr,
+        format: &CStr,
+        args: &[impl AsRef<[u8]>],
+    ) -> Result<Vec<u8>, CallError> {
         let owned: Vec<_> = args.iter().map(|arg| self.string(arg.as_ref())).collect();
         let args: Vec<_> = owned.iter().map(OwnedStr::as_str).collect();
         // SAFETY: "v" takes an array of strings and its length, and `Str` is a bare pointer. The
         // reply's bytes are copied before it is freed.
         unsafe {
-            // Without "E", which makes a refusal a reply, Valkey 9.1 crashes when it refuses.
-            let format = c"SEv".as_ptr();
+            let format = format.as_ptr();
             let reply =
                 api!(RedisModule_Call)(self.0, command.as_ptr(), format, args.as_ptr(), args.len());
             // Redis sets EPERM for keys that are not local.
@@ -178,7 +180,7 @@ impl<'a> Ctx<'a> {
                 return Err(error);
             }
             let mut len = 0;
-            let start = api!(RedisModule_CallReplyStringPtr)(reply, &mut len);
+            let start = api!(RedisModule_CallReplyProto)(reply, &mut len);
             let result = match api!(RedisModule_CallReplyType)(reply) as isize {
                 raw::REDISMODULE_REPLY_ERROR => Err(error),
                 _ if start.is_null() => Ok(Vec::new()),
@@ -200,14 +202,9 @@ impl<'a> Ctx<'a> {
     }
 
     #[inline]
-    pub fn replicate(self, target: Target, command: &CStr, first: Str<'_>, second: &[u8]) {
+    pub fn replicate(self, command: &CStr, first: Str<'_>, second: &[u8]) {
         self.assert_unpaused();
-        // A means "not to the AOF", and R "not to replicas".
-        let format = match target {
-            Target::Both => c"sb",
-            Target::Replicas => c"Asb",
-            Target::Aof => c"Rsb",
-        };
+        let format = c"sb";
         // SAFETY: "s" takes a string, and "b" a buffer and its length.
         unsafe {
             let (command, format) = (command.as_ptr(), format.as_ptr());
@@ -219,6 +216,24 @@ impl<'a> Ctx<'a> {
                 second.as_ptr(),
                 second.len(),
             );
+        }
+    }
+
+    /// As [`replicate`](Self::replicate), with any arguments.
+    pub fn replicate_words(self, target: Target, command: &CStr, args: &[&[u8]]) {
+        self.assert_unpaused();
+        // A means "not to the AOF", and R "not to replicas".
+        let format = match target {
+            Target::Both => c"v",
+            Target::Replicas => c"Av",
+            Target::Aof => c"Rv",
+        };
+        let owned: Vec<_> = args.iter().map(|arg| self.string(arg)).collect();
+        let args: Vec<_> = owned.iter().map(OwnedStr::as_str).collect();
+        // SAFETY: "v" takes an array of strings and its length, and `Str` is a bare pointer.
+        unsafe {
+            let (command, format) = (command.as_ptr(), format.as_ptr());
+            api!(RedisModule_Replicate)(self.0, command, format, args.as_ptr(), args.len());
         }
     }
 
@@ -264,18 +279,16 @@ impl<'a> Ctx<'a> {
         unsafe { api!(RedisModule_EventLoopAddOneShot)(Some(nothing), null_mut()) };
     }
 
-    pub fn cluster_size(self) -> usize {
-        // SAFETY: it only reads server state.
-        unsafe { api!(RedisModule_GetClusterSize)() }
-    }
-
-    /// Sends [`Event::Gossip`](super::Event::Gossip) to every other node of the cluster.
-    pub fn gossip(self, message: &[u8]) {
+    /// Sends [`Event::Message`](super::Event::Message) to a node of the cluster, or to all others.
+    pub fn send(self, to: Option<NodeId>, message: &[u8]) {
         let (start, len) = (message.as_ptr().cast(), message.len() as u32);
+        // Redis 7.0 looks for the id's end.
+        let mut target = to.map(|id| [&id[..], b"\0"].concat());
+        let target = target
+            .as_mut()
+            .map_or(null_mut(), |id| id.as_mut_ptr().cast());
         // SAFETY: the context is live, a null target means all, and Redis copies the message.
-        unsafe {
-            api!(RedisModule_SendClusterMessage)(self.0, null_mut(), entry::GOSSIP, start, len)
-        };
+        unsafe { api!(RedisModule_SendClusterMessage)(self.0, target, entry::MESSAGE, start, len) };
     }
 }
 

@@ -1,26 +1,26 @@
-//! The module's data type. A value is the one shared marker address, or a boxed [`LoadedLock`].
+//! The module's data type. Its state is saved beside the keys, and a key of this type is only a
+//! marker, with nothing in it.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use anyhow::{Result, ensure};
 use fencepost_core::{Db, Key};
 use redis_module::raw;
 
-use super::callbacks::{LoadedLock, callbacks};
-use super::{ERR, Locked, OK, Setup, Str, guarded, warn};
+use super::callbacks::callbacks;
+use super::{ERR, Locked, OK, OwnedStr, Setup, Str, guarded, warn};
 
 /// Nine characters, as Redis requires.
 const NAME: &CStr = c"fencepost";
 const ENCODING: c_int = 1;
 
 static TYPE: AtomicPtr<raw::RedisModuleType> = AtomicPtr::new(std::ptr::null_mut());
-static MADE_VALUES: AtomicUsize = AtomicUsize::new(0);
-static FREED_VALUES: AtomicUsize = AtomicUsize::new(0);
 static MARKER: u8 = 0;
 
-pub(super) fn register(setup: Setup<'_>, saves_node_state: bool) -> Result<()> {
+pub(super) fn register(setup: Setup<'_>, saves_state: bool) -> Result<()> {
+    extern "C" fn free(_: *mut c_void) {}
     let mut methods = raw::RedisModuleTypeMethods {
         version: 4,
         rdb_load: Some(rdb_load),
@@ -28,10 +28,8 @@ pub(super) fn register(setup: Setup<'_>, saves_node_state: bool) -> Result<()> {
         aof_rewrite: Some(aof_rewrite),
         free: Some(free),
         aux_load: Some(aux_load),
-        aux_save: saves_node_state.then_some(aux_save),
+        aux_save: saves_state.then_some(aux_save),
         aux_save_triggers: raw::REDISMODULE_AUX_BEFORE_RDB as c_int,
-        mem_usage2: Some(mem_usage),
-        unlink2: Some(unlink),
         // SAFETY: every other field is an optional function.
         ..unsafe { std::mem::zeroed() }
     };
@@ -44,46 +42,12 @@ pub(super) fn register(setup: Setup<'_>, saves_node_state: bool) -> Result<()> {
     Ok(())
 }
 
-#[inline]
-pub(super) fn lock_type() -> *mut raw::RedisModuleType {
+pub(super) fn marker_type() -> *mut raw::RedisModuleType {
     TYPE.load(Relaxed)
 }
 
-/// How many keys of this type exist, counting those that Redis is about to free.
-pub fn live_values() -> usize {
-    MADE_VALUES.load(Relaxed) - FREED_VALUES.load(Relaxed)
-}
-
-/// Values are made under Redis's lock, so this needs no atomic addition.
-#[inline]
-fn count_new_value() {
-    MADE_VALUES.store(MADE_VALUES.load(Relaxed) + 1, Relaxed);
-}
-
-#[inline]
-pub(super) fn new_marker() -> *mut c_void {
-    count_new_value();
+pub(super) fn marker() -> *mut c_void {
     (&raw const MARKER).cast_mut().cast()
-}
-
-/// # Safety
-/// The value must be of this type, and live for `'a`.
-#[inline]
-pub(super) unsafe fn loaded<'a>(value: *const c_void) -> Option<&'a LoadedLock> {
-    // SAFETY: whatever is not the marker came from `rdb_load`'s box.
-    (value != (&raw const MARKER).cast()).then(|| unsafe { &*value.cast() })
-}
-
-/// # Safety
-/// The value must be of this type, and not used again. Any thread may call this.
-pub(super) unsafe extern "C" fn free(value: *mut c_void) {
-    FREED_VALUES.fetch_add(1, Relaxed);
-    // SAFETY: as the caller promises.
-    unsafe {
-        if loaded(value).is_some() {
-            drop(Box::from_raw(value.cast::<LoadedLock>()));
-        }
-    }
 }
 
 /// The key whose value is being read or written.
@@ -130,6 +94,7 @@ impl Input<'_> {
         unsafe { key_in(self.io) }
     }
 
+    /// Redis may serve clients meanwhile.
     pub fn read(&self) -> Result<Vec<u8>> {
         let mut len = 0;
         // SAFETY: the stream is live. Unless reading failed, the buffer has `len` bytes and is ours.
@@ -155,54 +120,46 @@ unsafe extern "C" fn rdb_load(io: *mut raw::RedisModuleIO, encoding: c_int) -> *
     // SAFETY: Redis lends the stream for this call.
     let input = unsafe { Input::lent(io) };
     let load = || {
-        let loaded = check_encoding(encoding).and_then(|()| (callbacks().load_lock)(&input));
+        let loaded = check_encoding(encoding).and_then(|()| (callbacks().load_key)(&input));
         loaded
             .inspect_err(|error| warn(&format!("refused a stored lock: {error}")))
             .ok()
     };
-    guarded(load)
-        .flatten()
-        .map_or(std::ptr::null_mut(), |loaded| {
-            count_new_value();
-            Box::into_raw(Box::new(loaded)).cast()
-        })
+    (guarded(load).flatten()).map_or(std::ptr::null_mut(), |()| marker())
 }
 
-unsafe extern "C" fn rdb_save(io: *mut raw::RedisModuleIO, value: *mut c_void) {
-    // SAFETY: Redis lends the stream and a value of this type.
-    guarded(|| unsafe {
-        let record = (callbacks().copy_lock)(Locked::assume(), key_in(io), loaded(value));
-        write(io, &record);
-    });
+unsafe extern "C" fn rdb_save(io: *mut raw::RedisModuleIO, _: *mut c_void) {
+    // SAFETY: Redis lends the stream for this call.
+    guarded(|| (callbacks().save_key)(&mut |bytes| unsafe { write(io, bytes) }));
 }
 
 unsafe extern "C" fn aof_rewrite(
     io: *mut raw::RedisModuleIO,
-    name: *mut raw::RedisModuleString,
-    value: *mut c_void,
+    _: *mut raw::RedisModuleString,
+    _: *mut c_void,
 ) {
-    // SAFETY: Redis lends the stream, the name and a value of this type. "sb" takes a string, and
-    // a buffer and its length.
+    // SAFETY: Redis lends the stream for this call. "v" takes an array of strings and its length, and
+    // `Str` is a bare pointer.
     guarded(|| unsafe {
-        let record = (callbacks().copy_lock)(Locked::assume(), key_in(io), loaded(value));
-        let command = callbacks().apply_command.as_ptr();
-        api!(RedisModule_EmitAOF)(
-            io,
-            command,
-            c"sb".as_ptr(),
-            name,
-            record.as_ptr(),
-            record.len(),
-        );
+        let (locked, db) = (Locked::assume(), key_in(io).map_or(Db(0), |key| key.db));
+        (callbacks().rewrite_key)(locked, db, &mut |command, args| {
+            let owned: Vec<_> = args.iter().map(|arg| locked.string(arg)).collect();
+            let args: Vec<_> = owned.iter().map(OwnedStr::as_str).collect();
+            api!(RedisModule_EmitAOF)(
+                io,
+                command.as_ptr(),
+                c"v".as_ptr(),
+                args.as_ptr(),
+                args.len(),
+            );
+        });
     });
 }
 
 unsafe extern "C" fn aux_save(io: *mut raw::RedisModuleIO, _when: c_int) {
     // SAFETY: Redis lends the stream for this call.
     guarded(|| unsafe {
-        for part in (callbacks().copy_state)(Locked::assume()) {
-            write(io, &part);
-        }
+        (callbacks().save_state)(Locked::assume(), &mut |bytes| write(io, bytes))
     });
 }
 
@@ -216,31 +173,4 @@ unsafe extern "C" fn aux_load(io: *mut raw::RedisModuleIO, encoding: c_int, _whe
             .ok()
     };
     guarded(load).flatten().map_or(ERR, |()| OK)
-}
-
-/// # Safety
-/// Redis must have lent the key context for `'a`.
-unsafe fn key_of<'a>(key: *mut raw::RedisModuleKeyOptCtx) -> Key<'a> {
-    // SAFETY: as the caller promises.
-    unsafe {
-        Key {
-            db: Db(api!(RedisModule_GetDbIdFromOptCtx)(key) as u32),
-            name: Str::lent(api!(RedisModule_GetKeyNameFromOptCtx)(key)).bytes(),
-        }
-    }
-}
-
-unsafe extern "C" fn mem_usage(
-    key: *mut raw::RedisModuleKeyOptCtx,
-    _: *const c_void,
-    _: usize,
-) -> usize {
-    // SAFETY: Redis has its lock, and lends the key context for this call.
-    let usage = || unsafe { (callbacks().memory_bytes)(Locked::assume(), key_of(key)) };
-    guarded(usage).unwrap_or(0)
-}
-
-unsafe extern "C" fn unlink(key: *mut raw::RedisModuleKeyOptCtx, value: *const c_void) {
-    // SAFETY: Redis has its lock, and lends the key context and a value of this type for this call.
-    guarded(|| unsafe { (callbacks().unlinked)(Locked::assume(), key_of(key), loaded(value)) });
 }

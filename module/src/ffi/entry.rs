@@ -1,18 +1,17 @@
 //! Loading, and the server's events.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, ensure};
-use fencepost_core::{Caller, Db};
+use fencepost_core::Caller;
+use fencepost_core::slots::NodeId;
 use redis_module::raw;
 
 use super::callbacks::{CALLBACKS, Callbacks, callbacks};
 use super::{Ctx, ERR, Locked, OK, Reply, Str, datatype, guarded, one_line, panics, warn};
 
-/// The module's one type of cluster message.
-pub(super) const GOSSIP: u8 = 1;
+/// The module's one type of cluster message. Type 1 was 0.1.0's.
+pub(super) const MESSAGE: u8 = 2;
 
 /// Valkey refuses atomic slot migration unless every module sets this.
 const VALKEY_HANDLES_SLOT_MIGRATION: u32 = 1 << 5;
@@ -20,9 +19,9 @@ const VALKEY_HANDLES_SLOT_MIGRATION: u32 = 1 << 5;
 /// Redis 7.0.5, as the module API gives it. Before that a module cannot read a key's expiry time.
 const OLDEST_SERVER: c_int = 0x07_00_05;
 
-static OPTIONS: AtomicU32 = AtomicU32::new(
-    raw::REDISMODULE_OPTIONS_HANDLE_IO_ERRORS | raw::REDISMODULE_OPTIONS_HANDLE_REPL_ASYNC_LOAD,
-);
+const OPTIONS: u32 = raw::REDISMODULE_OPTIONS_HANDLE_IO_ERRORS
+    | raw::REDISMODULE_OPTIONS_HANDLE_REPL_ASYNC_LOAD
+    | raw::REDISMODULE_OPTION_NO_IMPLICIT_SIGNAL_MODIFIED;
 
 #[derive(Clone, Copy)]
 pub enum Event<'a> {
@@ -31,9 +30,8 @@ pub enum Event<'a> {
     Cron,
     Timer,
     HungUp(Caller),
-    Evicted(Str<'a>),
-    Gossip {
-        sender: &'a [u8],
+    Message {
+        sender: NodeId,
         message: &'a [u8],
     },
     Promoted,
@@ -42,8 +40,8 @@ pub enum Event<'a> {
     Forked,
     /// By `CONFIG SET`, which has yet to answer.
     Configured,
-    Flushed(Option<Db>),
-    Swapped(Db, Db),
+    /// In the forked child, before it writes anything.
+    RewritingAof,
     LoadStarted {
         from_primary: bool,
     },
@@ -100,22 +98,6 @@ pub(super) unsafe fn arguments<'a>(
     }
 }
 
-impl Ctx<'_> {
-    /// Whether closing a key counts as changing it.
-    #[inline]
-    pub(super) fn signal_on_close(self, signals: bool) {
-        let quiet = if signals {
-            0
-        } else {
-            raw::REDISMODULE_OPTION_NO_IMPLICIT_SIGNAL_MODIFIED
-        };
-        // SAFETY: the context is live.
-        unsafe {
-            api!(RedisModule_SetModuleOptions)(self.0, (OPTIONS.load(Relaxed) | quiet) as c_int)
-        };
-    }
-}
-
 impl<'a> Setup<'a> {
     pub fn ctx(self) -> Ctx<'a> {
         self.0
@@ -137,32 +119,26 @@ impl<'a> Setup<'a> {
     }
 
     /// Registers the data type, and subscribes to every [`Event`].
-    pub fn attach(self, callbacks: &'static Callbacks, saves_node_state: bool) -> Result<()> {
+    pub fn attach(self, callbacks: &'static Callbacks, saves_state: bool) -> Result<()> {
         CALLBACKS.get_or_init(|| callbacks);
-        datatype::register(self, saves_node_state)?;
+        datatype::register(self, saves_state)?;
         let ctx = self.ctx();
-        if ctx.info(c"server").text("valkey_version").is_some() {
-            OPTIONS.fetch_or(VALKEY_HANDLES_SLOT_MIGRATION, Relaxed);
-        }
-        ctx.signal_on_close(false);
+        let options = match ctx.info(c"server").text("valkey_version") {
+            Some(_) => OPTIONS | VALKEY_HANDLES_SLOT_MIGRATION,
+            None => OPTIONS,
+        };
         // SAFETY: the context is live, and each callback has the signature that Redis expects.
         unsafe {
+            api!(RedisModule_SetModuleOptions)(ctx.0, options as c_int);
             api!(RedisModule_RegisterInfoFunc)(ctx.0, Some(info));
-            api!(RedisModule_RegisterClusterMessageReceiver)(ctx.0, GOSSIP, Some(gossip));
-            // Evictions alone: on Valkey, hearing of MOVE would leave its client in the wrong database.
-            api!(RedisModule_SubscribeToKeyspaceEvents)(
-                ctx.0,
-                raw::REDISMODULE_NOTIFY_EVICTED,
-                Some(evicted),
-            );
+            api!(RedisModule_RegisterClusterMessageReceiver)(ctx.0, MESSAGE, Some(message));
             for id in [
                 raw::REDISMODULE_EVENT_EVENTLOOP,
                 raw::REDISMODULE_EVENT_CRON_LOOP,
                 raw::REDISMODULE_EVENT_REPLICATION_ROLE_CHANGED,
                 raw::REDISMODULE_EVENT_REPLICA_CHANGE,
                 raw::REDISMODULE_EVENT_FORK_CHILD,
-                raw::REDISMODULE_EVENT_FLUSHDB,
-                raw::REDISMODULE_EVENT_SWAPDB,
+                raw::REDISMODULE_EVENT_PERSISTENCE,
                 raw::REDISMODULE_EVENT_LOADING,
                 raw::REDISMODULE_EVENT_REPL_ASYNC_LOAD,
                 raw::REDISMODULE_EVENT_CONFIG,
@@ -191,7 +167,7 @@ unsafe extern "C" fn server_event(
     ctx: *mut raw::RedisModuleCtx,
     event: raw::RedisModuleEvent,
     sub: u64,
-    data: *mut c_void,
+    _: *mut c_void,
 ) {
     let event = match (event.id, sub) {
         (raw::REDISMODULE_EVENT_EVENTLOOP, raw::REDISMODULE_SUBEVENT_EVENTLOOP_BEFORE_SLEEP) => {
@@ -208,18 +184,8 @@ unsafe extern "C" fn server_event(
         (raw::REDISMODULE_EVENT_FORK_CHILD, raw::REDISMODULE_SUBEVENT_FORK_CHILD_BORN) => {
             Event::Forked
         }
-        (raw::REDISMODULE_EVENT_FLUSHDB, raw::REDISMODULE_SUBEVENT_FLUSHDB_END) => {
-            // SAFETY: this event's data has this type.
-            let flushed = unsafe { &*data.cast::<raw::RedisModuleFlushInfo>() };
-            Event::Flushed(u32::try_from(flushed.dbnum).ok().map(Db))
-        }
-        (raw::REDISMODULE_EVENT_SWAPDB, _) => {
-            // SAFETY: this event's data has this type.
-            let swapped = unsafe { &*data.cast::<raw::RedisModuleSwapDbInfo>() };
-            Event::Swapped(
-                Db(swapped.dbnum_first as u32),
-                Db(swapped.dbnum_second as u32),
-            )
+        (raw::REDISMODULE_EVENT_PERSISTENCE, raw::REDISMODULE_SUBEVENT_PERSISTENCE_AOF_START) => {
+            Event::RewritingAof
         }
         (
             raw::REDISMODULE_EVENT_LOADING,
@@ -248,18 +214,7 @@ pub(super) unsafe extern "C" fn timer(ctx: *mut raw::RedisModuleCtx, _: *mut c_v
     dispatch(unsafe { Ctx::lent(ctx) }, Event::Timer);
 }
 
-unsafe extern "C" fn evicted(
-    ctx: *mut raw::RedisModuleCtx,
-    _: c_int,
-    _: *const c_char,
-    name: *mut raw::RedisModuleString,
-) -> c_int {
-    // SAFETY: Redis lends the context and the name for this call.
-    unsafe { dispatch(Ctx::lent(ctx), Event::Evicted(Str::lent(name))) };
-    OK
-}
-
-unsafe extern "C" fn gossip(
+unsafe extern "C" fn message(
     ctx: *mut raw::RedisModuleCtx,
     sender: *const c_char,
     _: u8,
@@ -270,11 +225,11 @@ unsafe extern "C" fn gossip(
     let (ctx, sender, message) = unsafe {
         (
             Ctx::lent(ctx),
-            std::slice::from_raw_parts(sender.cast(), raw::REDISMODULE_NODE_ID_LEN as usize),
+            *sender.cast::<NodeId>(),
             std::slice::from_raw_parts(start, len as usize),
         )
     };
-    dispatch(ctx, Event::Gossip { sender, message });
+    dispatch(ctx, Event::Message { sender, message });
 }
 
 unsafe extern "C" fn info(info: *mut raw::RedisModuleInfoCtx, for_crash_report: c_int) {

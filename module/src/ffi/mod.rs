@@ -2,8 +2,7 @@
 //! which Redis calls the module. It imports nothing from the rest, which hands it [`Callbacks`].
 //!
 //! Redis calls in with its global lock held, one thread at a time. The exceptions are the data
-//! type's `free`, which touches nothing shared but a counter, a crash report, and a forked child,
-//! which only reads. Every entry point catches panics.
+//! type's `free`, which does nothing, a crash report, and a forked child. Every entry point catches panics.
 //!
 //! A safe function here has no precondition: a type proves it, or the function checks it. Whatever
 //! takes a raw pointer from Redis is an `unsafe fn`, whose caller is Redis or the callback that it
@@ -53,12 +52,12 @@ use std::marker::PhantomData;
 use redis_module::raw;
 
 pub use self::blocked::Blocked;
-pub use self::callbacks::{Callbacks, LoadedLock};
+pub use self::callbacks::{Callbacks, Emit, Save};
 pub use self::command::{Arg, Command, Entry, Handler, Keys};
 pub use self::context::{CallError, Ctx, Target, Timer};
-pub use self::datatype::{Input, live_values};
+pub use self::datatype::Input;
 pub use self::entry::{Event, Setup, on_load};
-pub use self::key::{Content, OpenKey, Scan};
+pub use self::key::Content;
 pub use self::mapping::{guard_mapping, map_file};
 pub use self::panics::{first_panic, guarded, panic_count};
 pub use self::reply::Reply;
@@ -109,6 +108,12 @@ pub struct OwnedStr<'a>(*mut raw::RedisModuleString, PhantomData<Locked<'a>>);
 
 impl<'a> Ctx<'a> {
     pub fn string(self, bytes: &[u8]) -> OwnedStr<'a> {
+        self.locked().string(bytes)
+    }
+}
+
+impl<'a> Locked<'a> {
+    fn string(self, bytes: &[u8]) -> OwnedStr<'a> {
         let (start, no_context) = (bytes.as_ptr().cast(), std::ptr::null_mut());
         // SAFETY: Redis copies the bytes, and takes a null context to mean that we free the copy.
         let string = unsafe { api!(RedisModule_CreateString)(no_context, start, bytes.len()) };

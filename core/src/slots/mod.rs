@@ -1,0 +1,437 @@
+//! Which shard may grant in which slot of a cluster.
+//!
+//! A shard grants in a slot only while it holds the slot's [`Title`]. Redis's own idea of the owner
+//! only makes a shard ask for it, so it does not matter how a slot was moved, or whether the move was
+//! finished. `docs/architecture.md` has a hand-over's diagram and the argument for exclusion.
+//!
+//! | File         | Its part                                                       |
+//! |--------------|----------------------------------------------------------------|
+//! | `taking.rs`  | Asks for slots, and copies their locks                         |
+//! | `giving.rs`  | Answers, freezes slots while they are copied, and lets them go |
+//! | `vacancy.rs` | Takes slots that no shard holds                                |
+//! | `peers.rs`   | Knows how long an absent node's leases may run                 |
+//! | `outbox.rs`  | Keeps quiet about a title until it is stored                   |
+
+mod giving;
+mod message;
+mod outbox;
+mod peers;
+mod set;
+mod taking;
+mod title;
+mod vacancy;
+mod view;
+
+use std::collections::VecDeque;
+
+use self::giving::Offer;
+pub use self::message::Message;
+use self::outbox::Outbox;
+pub use self::outbox::Output;
+use self::peers::Peers;
+pub use self::set::{Slots, slot_of};
+use self::taking::{Asking, Intake};
+pub use self::title::{Stage, Title, Titles};
+use self::vacancy::Poll;
+pub use self::view::{NodeId, Peer, View};
+use crate::bounds::{ANNOUNCE_PERIOD, QUEUED_MESSAGES, VIEW_PAUSE_PER_NODE, VIEW_PERIOD};
+use crate::policy::{NoPolicy, Policy};
+use crate::recovery::SyncId;
+use crate::{Clocks, Engine, Instant, Millis, Position, Role};
+
+/// One node's part in keeping each slot with one shard.
+pub(crate) struct Authority {
+    part: Part,
+    view: View,
+    viewed: Instant,
+    view_due: Instant,
+    /// By their titles in the ledger.
+    held: Slots,
+    prepared: Slots,
+    unseen: Slots,
+    /// Held, stored, and not being copied. Grants are made in these alone.
+    open: Slots,
+    offers: Vec<Offer>,
+    asking: Asking,
+    intakes: Vec<Intake>,
+    poll: Poll,
+    peers: Peers,
+    /// Slots that may have locks in the table which mean nothing, and the walk that drops some.
+    untidy: Slots,
+    tidying: Option<(Slots, Position)>,
+    announce_due: Instant,
+    announced_span: Millis,
+    inbox: VecDeque<(NodeId, Message)>,
+    outbox: Outbox,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Part {
+    Primary,
+    Replica,
+    /// What a primary still had when Redis made it a replica for want of slots. It only gives.
+    Remnant,
+}
+
+/// The engine whose slots these are, at one moment.
+struct Local<'a, P> {
+    engine: &'a mut Engine<P>,
+    clocks: Clocks,
+}
+
+impl Authority {
+    pub(crate) fn new(now: Instant, view: View) -> Self {
+        Self {
+            part: Part::Replica,
+            view,
+            viewed: now,
+            view_due: now,
+            held: Slots::default(),
+            prepared: Slots::default(),
+            unseen: Slots::default(),
+            open: Slots::default(),
+            offers: Vec::new(),
+            asking: Asking::default(),
+            intakes: Vec::new(),
+            poll: Poll::default(),
+            peers: Peers::default(),
+            untidy: Slots::default(),
+            tidying: None,
+            announce_due: now,
+            announced_span: Millis::ZERO,
+            inbox: VecDeque::new(),
+            outbox: Outbox::default(),
+        }
+    }
+
+    /// Starts afresh from the titles in the ledger, at a start or a change of role. Only what it
+    /// knows of other nodes is kept.
+    pub(crate) fn resume<P: Policy>(&mut self, engine: &mut Engine<P>, now: Instant, role: Role) {
+        *self = Self {
+            peers: std::mem::take(&mut self.peers),
+            viewed: self.viewed,
+            ..Self::new(now, std::mem::take(&mut self.view))
+        };
+        if role == Role::Primary {
+            self.part = Part::Primary;
+            for (slot, title) in engine.titles(&Slots::all()).iter() {
+                self.index(slot, title);
+            }
+            self.reopen();
+            // The last run may have died between a change of title and its sync.
+            self.outbox.await_storage(engine.ledger().disk.request());
+            // A view from before a promotion lacks this node's slots.
+            self.view.is_up = false;
+        }
+    }
+
+    /// Moves the titles and locks into a remnant, if `view` shows that this primary has just been
+    /// made the replica of another shard. Redis does that as soon as its last slot has moved, and the
+    /// full sync that follows would otherwise wipe out locks that the new owner has yet to pull.
+    ///
+    /// After a failover there must be no remnant, since the heir holds the same titles.
+    pub(crate) fn leave_remnant(&mut self, now: Instant, view: &View) -> Option<Self> {
+        let is_fresh = self.view.is_up
+            && now < self.viewed + self.view_period() + VIEW_PERIOD + ANNOUNCE_PERIOD;
+        let joins_another_shard = view
+            .primary
+            .is_some_and(|it| self.view.is_live_primary(&it));
+        if self.part != Part::Primary || !is_fresh || !joins_another_shard {
+            return None;
+        }
+        let fresh = Self {
+            peers: self.peers.clone(),
+            ..Self::new(now, self.view.clone())
+        };
+        let mut remnant = std::mem::replace(self, fresh);
+        (remnant.part, remnant.outbox) = (Part::Remnant, Outbox::default());
+        (
+            remnant.asking,
+            remnant.intakes,
+            remnant.untidy,
+            remnant.tidying,
+        ) = Default::default();
+        remnant.reopen();
+        Some(remnant)
+    }
+
+    #[inline]
+    pub(crate) fn is_open(&self, slot: u16) -> bool {
+        self.open.contains(slot)
+    }
+
+    /// Takes over what a remnant knows of leases, when that is dropped.
+    pub(crate) fn inherit_orphans(
+        &mut self,
+        now: Instant,
+        remnant: &Self,
+        engine: &Engine<NoPolicy>,
+    ) {
+        self.peers
+            .note_orphans(remnant.peers.orphans_end(&self.view));
+        if !remnant.held.is_empty() {
+            self.peers.note_orphans(now + engine.time_to_last_end(now));
+        }
+    }
+
+    pub(crate) fn is_primary(&self) -> bool {
+        self.part == Part::Primary
+    }
+
+    /// Slots of whose holders this shard's operator knows nothing yet.
+    pub(crate) fn on_their_way(&self) -> Slots {
+        let mut slots = self.arriving();
+        slots |= &self.prepared;
+        slots |= &self.view.importing;
+        slots
+    }
+
+    pub(crate) fn held(&self) -> &Slots {
+        &self.held
+    }
+
+    /// Slots whose commands come here, and must be refused for now.
+    pub(crate) fn awaited(&self) -> Slots {
+        &self.wanted() - &self.open
+    }
+
+    /// Where Redis is moving the slot to.
+    pub(crate) fn target_of(&self, slot: u16) -> Option<&str> {
+        self.view.migrating.get(&slot).map(String::as_str)
+    }
+
+    pub(crate) fn wants_view(&self, now: Instant) -> bool {
+        self.view_due <= now
+    }
+
+    fn view_period(&self) -> Millis {
+        VIEW_PERIOD.max(Millis(VIEW_PAUSE_PER_NODE.0 * self.view.peers.len() as u32))
+    }
+
+    pub(crate) fn see<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks, view: View) {
+        let now = clocks.now;
+        self.peers.see(now, &view);
+        (self.view, self.viewed) = (view, now);
+        self.view_due = now + self.view_period();
+        if self.part != Part::Primary {
+            return;
+        }
+        self.withdraw_offers(&self.view.settled());
+        self.update_wishes(now);
+        let longer = self.announced_span.0.saturating_add(ANNOUNCE_PERIOD.0);
+        if longer < engine.longest_recent_lease().0 {
+            self.announce_due = now;
+        }
+    }
+
+    /// Only queues it, since the server may be unable to write just now.
+    pub(crate) fn receive(&mut self, now: Instant, sender: NodeId, message: Message) {
+        if let Message::Ask { titles, .. } = &message
+            && self.held.overlaps(&titles.slots())
+        {
+            self.view_due = now;
+        }
+        if self.inbox.len() == QUEUED_MESSAGES {
+            self.inbox.pop_front();
+        }
+        self.inbox.push_back((sender, message));
+    }
+
+    /// When [`step`](Self::step) or [`see`](Self::see) is next needed.
+    pub(crate) fn next_due(&self) -> Instant {
+        match self.part {
+            _ if !self.inbox.is_empty() || !self.untidy.is_empty() || self.tidying.is_some() => {
+                Instant(0)
+            }
+            Part::Primary => (self.view_due.min(self.announce_due)).min(self.next_to_take()),
+            _ => self.view_due,
+        }
+    }
+
+    /// Does one short piece of work, and says whether there may be more.
+    pub(crate) fn step<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks) -> bool {
+        let local = &mut Local { engine, clocks };
+        if self.part == Part::Primary && self.view.is_in_no_cluster() {
+            // A replica that is reset would otherwise rejoin with a copy of its old shard's titles.
+            let mut kept = self.held.clone();
+            kept |= &self.prepared;
+            self.renounce(local, &kept);
+        }
+        if self.part == Part::Remnant {
+            self.renounce(local, &self.prepared.clone());
+        }
+        if let Some((sender, message)) = self.inbox.pop_front() {
+            self.hear(local, sender, message);
+            return true;
+        }
+        if self.part != Part::Primary {
+            return false;
+        }
+        if self.announce_due <= clocks.now {
+            self.announce(local);
+        }
+        self.go_on_taking(local);
+        self.tidy(local)
+    }
+
+    fn hear<P: Policy>(&mut self, local: &mut Local<'_, P>, sender: NodeId, message: Message) {
+        let now = local.clocks.now;
+        match message {
+            Message::Announce {
+                held,
+                span,
+                reading,
+            } => {
+                if self.peers.hear(now, sender, span, reading) {
+                    self.announce_due = now;
+                }
+                self.note_holder(local, &held);
+            }
+            Message::Ask { round, titles } => self.answer(local, sender, round, &titles),
+            Message::Pull {
+                session,
+                slots,
+                from,
+            } => self.send_page(local, (sender, session), &slots, from),
+            _ if self.part != Part::Primary => {}
+            Message::Report(report) => self.take_report(local, sender, report),
+            Message::Page(page) => self.take_page(local, sender, page),
+        }
+    }
+
+    /// Another primary says, or once said, that it holds these.
+    fn note_holder<P: Policy>(&mut self, local: &mut Local<'_, P>, theirs: &Slots) {
+        match self.part {
+            Part::Primary => {
+                self.retitle(local, &(theirs & &self.unseen), |_| Title::SEEN);
+                self.asking
+                    .contest(local.clocks.now, &(theirs & &self.held));
+            }
+            // It was a failover after all, and that is the heir.
+            Part::Remnant if self.held.overlaps(theirs) => {
+                self.renounce(local, &(theirs & &self.held))
+            }
+            _ => {}
+        }
+    }
+
+    fn announce<P: Policy>(&mut self, local: &mut Local<'_, P>) {
+        let now = local.clocks.now;
+        let span = (local.engine.longest_recent_lease()).max(local.engine.time_to_last_end(now));
+        let message = Message::Announce {
+            held: self.held.clone(),
+            span,
+            reading: local.engine.token_reading(now),
+        };
+        self.outbox.send(None, &message);
+        (self.announce_due, self.announced_span) = (now + ANNOUNCE_PERIOD, span);
+    }
+
+    /// The one place where a primary's titles change.
+    fn retitle<P: Policy>(
+        &mut self,
+        local: &mut Local<'_, P>,
+        slots: &Slots,
+        new: impl Fn(Title) -> Title,
+    ) {
+        if slots.is_empty() {
+            return;
+        }
+        for set in [&mut self.held, &mut self.prepared, &mut self.unseen] {
+            *set -= slots;
+        }
+        let ledger = local.engine.ledger();
+        for slot in slots.iter() {
+            let title = new(ledger.title(slot));
+            debug_assert!(ledger.title(slot) < title, "a title falls");
+            ledger.set_title(slot, title);
+            self.index(slot, title);
+        }
+        if self.part == Part::Primary {
+            self.outbox.await_storage(ledger.disk.request());
+            let record = local.engine.node_record(local.clocks, slots);
+            self.outbox.replicate(Output::Node(record));
+            local.engine.wake_all();
+        }
+        self.reopen();
+        self.update_wishes(local.clocks.now);
+    }
+
+    fn index(&mut self, slot: u16, title: Title) {
+        match title.stage {
+            Stage::Held => self.held.insert(slot),
+            Stage::Prepared => self.prepared.insert(slot),
+            _ if title.keeps_locks() => self.unseen.insert(slot),
+            _ if self.part == Part::Primary => self.untidy.insert(slot),
+            _ => {}
+        }
+    }
+
+    fn reopen(&mut self) {
+        self.open = &self.held - &self.outbox.unstored_slots();
+        for offer in &self.offers {
+            self.open -= &offer.slots;
+        }
+    }
+
+    /// Drops titles that nobody has taken over. Whoever next takes the slots waits their leases out.
+    fn renounce<P: Policy>(&mut self, local: &mut Local<'_, P>, slots: &Slots) {
+        if !slots.is_empty() {
+            self.let_go(local, slots, |old| Title::new(Stage::Elsewhere, old.number));
+        }
+    }
+
+    fn let_go<P: Policy>(
+        &mut self,
+        local: &mut Local<'_, P>,
+        slots: &Slots,
+        new: impl Fn(Title) -> Title,
+    ) {
+        let now = local.clocks.now;
+        (self.peers).note_orphans(now + local.engine.time_to_last_end(now));
+        self.withdraw_offers(slots);
+        self.retitle(local, slots, new);
+    }
+
+    /// Drops a few locks of slots that have left. They must be gone before such a slot returns, or a
+    /// grant that was released elsewhere would be trusted again.
+    fn tidy<P: Policy>(&mut self, local: &mut Local<'_, P>) -> bool {
+        let (slots, from) = match self.tidying.take() {
+            Some(walk) => walk,
+            None if self.untidy.is_empty() => return false,
+            None => (std::mem::take(&mut self.untidy), Position::default()),
+        };
+        let (keys, next) = local.engine.walk(from, &slots);
+        for key in keys {
+            local.engine.forget(local.clocks.now, key.as_key());
+            let record = local.engine.lock_record(local.clocks, key.as_key());
+            self.outbox.replicate(Output::Lock(key, record));
+        }
+        self.tidying = next.map(|next| (slots, next));
+        true
+    }
+
+    /// Those of the slots that have no stray locks here.
+    fn tidy_among(&self, slots: &Slots) -> Slots {
+        let mut tidy = slots - &self.untidy;
+        if let Some((walked, _)) = &self.tidying {
+            tidy -= walked;
+        }
+        tidy
+    }
+
+    pub(crate) fn outbox(&mut self) -> &mut Outbox {
+        &mut self.outbox
+    }
+
+    pub(crate) fn awaits_storage(&self) -> bool {
+        self.outbox.awaits_storage()
+    }
+
+    /// Takes in how far the disk and the replicas have come.
+    pub(crate) fn note_storage(&mut self, head: u64, is_stored: impl Fn(SyncId, u64) -> bool) {
+        if self.outbox.note_storage(head, is_stored) {
+            self.reopen();
+        }
+    }
+}
