@@ -19,6 +19,10 @@ after(() => redis.disconnect());
 
 const counter = async (field) =>
   Number((await redis.info("fencepost")).match(`fencepost_${field}:(\\d+)`)[1]);
+const holders = async (name) => {
+  const info = await redis.call("LOCK.INFO", name);
+  return info[info.indexOf("holder_count") + 1];
+};
 
 test("tasks on one connection take turns, in order, with rising tokens", async () => {
   const turns = [];
@@ -34,7 +38,7 @@ test("tasks on one connection take turns, in order, with rising tokens", async (
   assert.deepEqual(await Promise.all([0, 1, 2, 3].map(take)), [0, 1, 2, 3]);
   assert.deepEqual(turns.map((turn) => turn.task), [0, 1, 2, 3]);
   assert(turns.slice(1).every((turn, before) => turn.token > turns[before].token));
-  assert.equal(await redis.exists("turns"), 0);
+  assert.equal(await holders("turns"), 0);
 });
 
 test("the lock outlives its first lease", async () => {
@@ -53,7 +57,7 @@ test("a caller that gives up leaves the queue", async () => {
 
 test("work that throws still releases", async () => {
   await assert.rejects(withLock(redis, "thrown", {}, () => assert.fail("no stock")), /no stock/);
-  assert.equal(await redis.exists("thrown"), 0);
+  assert.equal(await holders("thrown"), 0);
 });
 
 test("a revoked lock aborts the signal", async () => {

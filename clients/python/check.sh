@@ -5,6 +5,8 @@ set -euo pipefail
 cd "$(dirname "$0")/../.."
 config=clients/python/pyproject.toml
 bin=.tools/venv/bin
+# Worktrees may share .tools, whose venv has the client of whichever checkout made it.
+export PYTHONPATH=$PWD/clients/python/src
 
 case ${1:-} in
 lint)

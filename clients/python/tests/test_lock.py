@@ -35,6 +35,7 @@ def test_a_redis_py_program_runs_with_either_lock_class(any_server, lock_class, 
         lock.release()
     assert rival.acquire(blocking=False)
     client.delete("job")
+    any_server.call("LOCK.PURGE", "job")
     with pytest.raises(LockNotOwnedError):
         rival.release()
 
@@ -204,9 +205,6 @@ def test_a_policy_refuses_with_its_reason_and_a_hold_cap_ends_the_watchdog(serve
 
 def test_bad_requests_fail_at_once(server):
     client = server.client()
-    client.set("text", "plain")
-    with pytest.raises(redis.ResponseError, match="WRONGTYPE"):
-        Lock(client, "text").acquire()
     with pytest.raises(redis.ResponseError, match=r"(?i)ttl"):
         Lock(client, "job", timeout=-1).acquire()
     with pytest.raises(redis.AuthenticationError):

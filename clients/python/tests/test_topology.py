@@ -47,6 +47,7 @@ def cluster(start):
         node.call("CLUSTER", "SET-CONFIG-EPOCH", epoch)
     nodes[0].call("CLUSTER", "MEET", "127.0.0.1", nodes[1].port, buses[1])
     eventually(lambda: all("cluster_state:ok" in node.call("CLUSTER", "INFO") for node in nodes))
+    eventually(lambda: all(node.stat("slots") == 8192 for node in nodes))
     return nodes
 
 
@@ -68,3 +69,70 @@ def test_names_and_sets_find_their_cluster_node(cluster):
 
     assert asyncio.run(from_asyncio()) == [1, 2]
     assert [node.stat("locks") for node in cluster] == [0, 0]
+
+
+def begin_move(source, target):
+    """Of the slot of {b}. Returns the command that ends the move on a node."""
+    slot = source.call("CLUSTER", "KEYSLOT", "{b}")
+    source_id, target_id = (node.call("CLUSTER", "MYID") for node in (source, target))
+    target.call("CLUSTER", "SETSLOT", slot, "IMPORTING", source_id)
+    source.call("CLUSTER", "SETSLOT", slot, "MIGRATING", target_id)
+    return "CLUSTER", "SETSLOT", slot, "NODE", target_id
+
+
+def errors(node, code):
+    return node.admin.info("errorstats").get(f"errorstat_{code}", {"count": 0})["count"]
+
+
+def turn_on_a_thread(node):
+    with Lock(node.client(redis.RedisCluster), "{b}new") as lock:
+        return lock.token
+
+
+def turn_in_a_task(node):
+    async def turn():
+        async with (
+            node.client(redis.asyncio.RedisCluster) as client,
+            fencepost.asyncio.Lock(client, "{b}new") as lock,
+        ):
+            return lock.token
+
+    return asyncio.run(turn())
+
+
+@pytest.mark.parametrize("turn", [turn_on_a_thread, turn_in_a_task])
+def test_ask_is_followed_into_a_half_moved_slot(cluster, turn):
+    source, target = cluster
+    with Lock(source.client(redis.RedisCluster), "{b}held", mirror=False) as held:
+        begin_move(source, target)
+        assert turn(source) > held.token
+        assert errors(source, "ASK") and target.stat("grants") == 1
+        assert held.reacquire() and held.owned() and held.locked()
+    assert target.stat("locks") == 0
+
+
+@pytest.mark.parametrize("turn", [turn_on_a_thread, turn_in_a_task])
+def test_a_request_is_resent_until_its_slot_is_handed_over(cluster, background, turn):
+    source, target = cluster
+    end_move = begin_move(source, target)
+    source.call("CLIENT", "PAUSE", PATIENCE * 1000, "WRITE")
+    for node in (target, source):
+        node.call(*end_move)
+    waiter = background(turn, target)
+    # More than redis-py resends by itself.
+    eventually(lambda: waiter.done() or errors(target, "TRYAGAIN") > 200)
+    assert target.stat("slots_awaited") == 1 and not waiter.done()
+    source.call("CLIENT", "UNPAUSE")
+    assert waiter.result(PATIENCE)
+
+
+def test_a_mirrored_lock_is_renewed_once_its_key_has_moved(cluster, background):
+    source, target = cluster
+    with Lock(source.client(redis.RedisCluster), "{b}held", thread_local=False) as held:
+        begin_move(source, target)
+        turn_on_a_thread(source)
+        renewal = background(held.reacquire)
+        eventually(lambda: errors(source, "TRYAGAIN"))
+        source.call("MIGRATE", "127.0.0.1", target.port, "{b}held", 0, 5000)
+        assert renewal.result(PATIENCE) and held.locked()
+    assert [node.admin.dbsize() for node in cluster] == [0, 0]

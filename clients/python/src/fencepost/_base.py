@@ -42,6 +42,7 @@ class BaseLock(ABC):
         *,
         shared: bool = False,
         limit: int | None = None,
+        mirror: bool = True,
         priority: int | None = None,
         label: str | bytes | None = None,
         renew: bool = True,
@@ -55,6 +56,8 @@ class BaseLock(ABC):
         sleep: the time between polls, if `poll` is on.
         thread_local: False lets any thread release the lock, and turns re-entry off.
         shared, limit: hold it beside other shared holders, or as one of `limit` holders.
+        mirror: an exclusive lock waits while a key has its name, and then keeps one there, so that
+            it and redis-py's lock exclude each other. Pass False for a lock named as its data.
         priority: a hint for the server's policy.
         label: starts the owner id, in place of `host:pid`.
         renew: False turns the watchdog off, so that the lock ends with its first lease.
@@ -79,9 +82,11 @@ class BaseLock(ABC):
             raise ValueError("a lock needs at least one name")
         if shared and limit is not None:
             raise ValueError("shared and limit exclude each other")
+        self._mirror = mirror and not shared and limit is None
         self._terms: Command = (
             *(("SHARED",) if shared else ()),
             *(() if limit is None else ("LIMIT", limit)),
+            *((b"MIRROR",) if self._mirror else ()),
             *(() if priority is None else ("PRIORITY", priority)),
         )
         self._label = label
@@ -266,6 +271,9 @@ class BaseLock(ABC):
             if isinstance(info, list):
                 info = dict(zip(info[::2], info[1::2], strict=True))
             if info.get("mode", info.get(b"mode")) not in ("free", b"free"):
+                return True
+            # That is how redis-py's lock looks.
+            if self._mirror and info.get("other_key", info.get(b"other_key")):
                 return True
         return False
 

@@ -86,7 +86,7 @@ class Lock(BaseLock, redis.lock.Lock):
         return _drive(self.redis, self._owned())
 
     def locked(self) -> bool:
-        """Asks the server whether anybody does."""
+        """Asks the server whether anybody does. With `mirror`, a key of its name counts."""
         return _drive(self.redis, self._locked())
 
     def _worker(self) -> Worker:
