@@ -101,10 +101,12 @@ impl Owner {
                 }
             };
             let held = |name| lease.request.names.binary_search(name).is_ok();
-            if lease.request.mode != request.mode || !request.names.iter().all(held) {
+            let lacks_mirror = request.mirror && !lease.request.mirror;
+            if lease.request.mode != request.mode || lacks_mirror || !request.names.iter().all(held)
+            {
                 let name = name.escape_ascii();
                 return Err(Error::Invalid(format!(
-                    "this owner holds \"{name}\" in another mode or with other names"
+                    "this owner holds \"{name}\" in another mode, with other names or with no mirror"
                 )));
             }
             return lease.deadline().map(|_| Some(Guard(hold)));

@@ -12,6 +12,7 @@ pub struct Request {
     pub(crate) mode: Mode,
     pub(crate) wait: Duration,
     pub(crate) renew: bool,
+    pub(crate) mirror: bool,
     ttl: Option<Duration>,
     priority: Option<i64>,
 }
@@ -37,6 +38,7 @@ impl Request {
             mode: Mode::Limit(1),
             wait: Duration::ZERO,
             renew: true,
+            mirror: false,
             ttl: None,
             priority: None,
         }
@@ -64,6 +66,18 @@ impl Request {
     /// Takes one of `holders` permits.
     pub fn limit(mut self, holders: u32) -> Self {
         self.mode = Mode::Limit(holders);
+        self
+    }
+
+    /// Also excludes code that locks the same names with `SET NX`: the request waits while a key
+    /// has one of its names, and then keeps a key there. The server refuses it unless the lock is
+    /// exclusive.
+    ///
+    /// ```
+    /// let request = fencepost_client::Request::new("lock:order:42").mirror();
+    /// ```
+    pub fn mirror(mut self) -> Self {
+        self.mirror = true;
         self
     }
 
@@ -97,6 +111,7 @@ impl Request {
         command.arg(self.ttl.map(|ttl| ("TTL", millis(ttl))));
         command.arg((!wait.is_zero()).then(|| ("WAIT", millis(wait.min(LONGEST_WAIT)))));
         command.arg(self.priority.map(|priority| ("PRIORITY", priority)));
+        command.arg(self.mirror.then_some("MIRROR"));
         match self.mode {
             Mode::Limit(1) => &mut command,
             Mode::Limit(holders) => command.arg("LIMIT").arg(holders),
@@ -108,4 +123,21 @@ impl Request {
 
 fn millis(duration: Duration) -> u64 {
     u64::try_from(duration.as_nanos().div_ceil(1_000_000)).unwrap_or(u64::MAX)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn mirror_is_sent_only_when_asked_for() {
+        let sent = |request: Request| request.acquire("ann", Duration::ZERO).get_packed_command();
+        let mut expected = cmd("LOCK.ACQUIRE");
+        expected.arg("job").arg("ann");
+        assert_eq!(sent(Request::new("job")), expected.get_packed_command());
+        assert_eq!(
+            sent(Request::new("job").mirror()),
+            expected.arg("MIRROR").get_packed_command()
+        );
+    }
 }
