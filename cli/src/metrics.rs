@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use tiny_http::{Header, Response, Server};
 
 /// INFO field, and what it counts.
-const COUNTERS: [(&str, &str); 12] = [
+const COUNTERS: [(&str, &str); 11] = [
     ("grants", "Locks granted."),
     ("renewals", "Leases renewed."),
     ("releases", "Locks released by their holder."),
@@ -28,12 +28,16 @@ const COUNTERS: [(&str, &str); 12] = [
         "internal_errors",
         "Panics. After one, the module grants nothing.",
     ),
-    ("evictions", "Lock keys that were evicted."),
 ];
-const GAUGES: [(&str, &str); 3] = [
+const GAUGES: [(&str, &str); 5] = [
     ("locks", "Names held."),
     ("waiters", "Requests waiting."),
     ("sync_replicas", "Replicas that must confirm a grant."),
+    ("slots", "Cluster slots whose locks this shard has."),
+    (
+        "slots_awaited",
+        "Cluster slots that get TRYAGAIN until their locks are handed over.",
+    ),
 ];
 
 #[derive(clap::Args)]

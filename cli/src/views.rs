@@ -169,6 +169,9 @@ fn describe(info: &Value) -> String {
         let reason = escape(&plain(&info["recovery_reason"]));
         text += &format!("Recovery holds it back for {}: {reason}\n", span(ms));
     }
+    if info["other_key"] == 1 {
+        text += "Another key has this name. Only a request with MIRROR waits for it to go.\n";
+    }
     if let closure @ Value::Object(_) = &info["closed_by"] {
         let columns = [
             ("CLOSED AFTER", "owner"),

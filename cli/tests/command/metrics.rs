@@ -86,7 +86,9 @@ fn every_metric_has_a_value_and_an_outage_is_one_too() {
             "{name} has no sample"
         );
     }
-    assert!(healthy.contains("fencepost_policy_info"));
+    for name in ["policy_info", "slots", "slots_awaited"] {
+        assert!(healthy.contains(&format!("\nfencepost_{name}{{")), "{name}");
+    }
     assert!(get(&address, "/").unwrap().contains(" 404 "));
 
     server.kill();

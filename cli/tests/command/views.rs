@@ -1,5 +1,5 @@
-use crate::{Terminal, fencepost, finish, json, text};
-use fencepost_tests::{Client, Deployment, Flavor, Server, each_flavor};
+use crate::{Running, Terminal, fencepost, finish, json, text};
+use fencepost_tests::{Client, Deployment, Flavor, Server, each_flavor, eventually};
 use serde_json::json;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -53,6 +53,24 @@ fn one_command_shows_who_holds_and_who_waits() {
             [&json!("ann"), &json!(token)]
         );
     });
+}
+
+#[test]
+fn inspect_shows_a_key_that_is_in_a_mirrors_way() {
+    let server = Server::start(Flavor::Redis88);
+    server.ok("SET job old-code");
+    let _waiter = server.waiter("job ann MIRROR");
+    let page = text(&server.url(), "inspect job");
+    assert!(page.contains("Another key has this name"), "{page}");
+    assert!(page.contains("(key, job)"), "{page}");
+
+    server.ok("DEL job");
+    server.await_waiters(0);
+    let page = text(&server.url(), "inspect job");
+    assert!(
+        page.contains("1 holding") && !page.contains("key"),
+        "{page}"
+    );
 }
 
 #[test]
@@ -170,4 +188,33 @@ fn a_cluster_is_shown_whole_and_a_dead_node_is_named() {
     let dead = format!("127.0.0.1:{}", cluster.nodes[2].feed.port());
     let partial = finish(&mut fencepost(&url, "list")).expect(1, &dead);
     assert_eq!(partial.stdout.lines().count(), 3);
+}
+
+#[test]
+fn run_follows_ask_and_outwaits_a_slot_that_doctor_reports() {
+    let cluster = Deployment::cluster(false, |_| Server::builder(Flavor::Redis88));
+    let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
+    source.await_info("fencepost_slots_awaited", 0);
+    source.begin_move(source.slot("{b}"), target);
+    assert_eq!(text(&source.url(), "run {b} -- echo ran"), "ran\n");
+    assert_eq!(target.info_int("fencepost_grants"), 1);
+    source.finish_move(source.slot("{b}"), target);
+
+    // A paused node hands nothing over.
+    let (source, target) = (target, source);
+    let slot = source.slot("{b}");
+    source.begin_move(slot, target);
+    source.ok("CLIENT PAUSE 60000 WRITE");
+    source.finish_move(slot, target);
+    target.ok("CONFIG RESETSTAT");
+    let url = target.url();
+    let mut wrapper = Running::start(&mut fencepost(&url, "run --wait 1m {b} -- echo ran"));
+    eventually("the request is turned away", || {
+        target.ok("INFO errorstats").text().contains("TRYAGAIN")
+    });
+    let report = finish(&mut fencepost(&url, "doctor")).expect(3, "").stdout;
+    assert!(report.contains("handed over"), "{report}");
+    source.ok("CLIENT UNPAUSE");
+    assert_eq!(wrapper.line(), "ran");
+    wrapper.finish().expect(0, "");
 }
