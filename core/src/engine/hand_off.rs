@@ -202,12 +202,13 @@ impl<P: Policy> Engine<P> {
             return false;
         }
         let mirrors = waiter.decision.mirrors;
-        let admission = match out.admit(waiter.db, &waiter.names, mirrors) {
-            Admission::Now if mirrors && waiter.keys().any(|key| out.has_key(key)) => {
-                Admission::Later
+        let mut admission = out.admit(waiter.db, &waiter.names, mirrors);
+        if mirrors && matches!(admission, Admission::Now) {
+            let taken = waiter.keys().position(|key| out.has_key(key));
+            if let (Some(index), Some(waiter)) = (taken, self.waiting.get_mut(id)) {
+                (waiter.blocked_at, admission) = (index, Admission::Later);
             }
-            admission => admission,
-        };
+        }
         match (admission, state) {
             (Admission::Later, _) => {
                 self.spend(names);

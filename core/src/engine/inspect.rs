@@ -154,7 +154,7 @@ impl<P: Policy> Engine<P> {
             .or_else(|| self.first_obstacle(now, waiter, steps));
         let Some(index) = obstacle else {
             return (waiter.decision.mirrors && *steps > 0).then(|| Link {
-                name: &waiter.names[viewed.unwrap_or(0)],
+                name: &waiter.names[waiter.blocked_at],
                 blocker: Blocker::Key,
             });
         };
