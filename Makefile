@@ -12,7 +12,9 @@ SOURCES := Cargo.toml Cargo.lock $(shell find core host module cli clients/rust 
 # All but those that build a clone, or take a million locks through one connection.
 SERVER_TESTS := $(addprefix --test ,$(filter-out packaging scale,$(basename $(notdir $(wildcard tests/tests/*)))))
 
-.PHONY: build run cli setup programs test lint smoke fuzz bench soak dist install uninstall help
+SIMULATOR := cargo test --profile checked --locked -p fencepost-core --features tiny --test cluster
+
+.PHONY: build run cli setup programs test lint simulate mutants smoke fuzz bench soak dist install uninstall help
 .NOTPARALLEL:
 
 build: ## Build the module, the fencepost command and the policies
@@ -35,6 +37,7 @@ programs: setup build
 
 test: programs ## Run every test, on Redis 7.0, Redis 8.8 and Valkey 9.1, and again with io-threads
 	cargo test --profile checked --locked -p fencepost-core
+	$(SIMULATOR)
 	cargo test $(CARGO_FLAGS) --exclude fencepost-core --no-fail-fast
 	FENCEPOST_IO_THREADS=1 cargo test $(CARGO_FLAGS) --exclude fencepost-core --no-fail-fast $(SERVER_TESTS)
 	clients/python/check.sh test
@@ -44,9 +47,17 @@ lint: ## Run rustfmt, clippy, ruff and mypy
 	@scripts/setup.sh rust libclang linters
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	cargo clippy --profile checked --locked -p fencepost-core --features tiny --test cluster -- -D warnings
 	cargo fmt --manifest-path fuzz/Cargo.toml --check
 	cargo clippy --manifest-path fuzz/Cargo.toml --locked --target-dir "$(CARGO_TARGET_DIR)/fuzz" -- -D warnings
 	clients/python/check.sh lint
+
+simulate: ## Run the cluster simulator for longer (SCHEDULES=1000000, SEED=0)
+	@scripts/setup.sh rust
+	FENCEPOST_SCHEDULES=$(or $(SCHEDULES),1000000) FENCEPOST_SEED=$(or $(SEED),0) $(SIMULATOR) -- --nocapture
+
+mutants: ## Show that the simulator notices each safety rule's removal
+	scripts/mutants.sh
 
 smoke: programs ## Smoke-test the other server versions (ARGS="redis-7.2.11")
 	scripts/smoke.sh $(ARGS)

@@ -83,6 +83,8 @@ pub const HANDOVER_PATIENCE: Millis = Millis(1_000);
 pub const FIRST_POLL_PATIENCE: Millis = Millis(2_000);
 /// How long a primary that has lost its last slot keeps their locks for the new owners to pull.
 pub const REMNANT_LIFE: Millis = Millis(60_000);
+/// How long after an absence a node may still learn that the cluster has given it up.
+pub const RETURN_PERIOD: Millis = Millis(10_000);
 /// Messages that wait while a node cannot write. Older ones are dropped, and sent again.
 pub const QUEUED_MESSAGES: usize = 512;
 

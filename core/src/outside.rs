@@ -37,6 +37,9 @@ pub enum Answer<'a> {
 pub enum Change<'a> {
     Granted(Hold<'a>),
     Renewed(Hold<'a>),
+    /// Unchanged, but its owner is told its time again. A restart or a lagging link lengthens a lease
+    /// on one node alone, and an heir that knew only the shorter would grant the name too soon.
+    Restated(Hold<'a>),
     /// The lease ended, and this closed one keeps everybody out for a while.
     Closed(Hold<'a>, Ending),
     /// The ending is `None` when it is a closure that ends.
@@ -49,6 +52,7 @@ impl<'a> Change<'a> {
         match self {
             Self::Granted(hold)
             | Self::Renewed(hold)
+            | Self::Restated(hold)
             | Self::Closed(hold, _)
             | Self::Ended(hold, _) => hold,
         }

@@ -122,7 +122,9 @@ impl Writer {
 
     pub fn change(&mut self, clocks: Clocks, change: Change<'_>) {
         match change {
-            Change::Granted(hold) | Change::Renewed(hold) => self.step(clocks, Step::Put(hold)),
+            Change::Granted(hold) | Change::Renewed(hold) | Change::Restated(hold) => {
+                self.step(clocks, Step::Put(hold))
+            }
             Change::Closed(hold, ending) => {
                 self.step(clocks, Step::Ended(hold.lease.token, ending));
                 self.step(clocks, Step::Put(hold));

@@ -2,9 +2,11 @@
 
 mod support;
 
+use fencepost_core::node::{Node, NodeRecord};
 use fencepost_core::policy::{Ending, NoPolicy, Terms};
 use fencepost_core::record::{self, Damage, Step, Writer};
-use fencepost_core::recovery::{Evidence, Holdback};
+use fencepost_core::recovery::{Evidence, Ledger};
+use fencepost_core::slots::{Stage, Title};
 use fencepost_core::*;
 use rand::prelude::*;
 use support::{BOOT, START, acquire, clocks, engine, key};
@@ -23,19 +25,22 @@ const HOLD: Hold<'_> = Hold {
             hold_min: Millis(5),
             expiry_delay: Millis(6),
         },
+        is_mirrored: false,
     },
 };
-const STEPS: [Step<Hold<'_>>; 5] = [
+const STEPS: [Step<'_>; 4] = [
     Step::Clear,
     Step::Put(HOLD),
     Step::Ended(Token(8), Ending::Revoked),
     Step::Remove(Token(8)),
-    Step::Evicted,
 ];
+/// It ends with a step that only 0.1.0 wrote.
 const RECORD_1: &[u8] = b"\x01\x80\x80\xe2\xc4\xf2\xa2\x99\x03\x00\x01\x02me\x07\x80\x8e\xce\x1c\x05\x64\x02\x03\x04\x05\x06\x03\x08\x02\x02\x08\x04";
 const NODE_1: &[u8] =
     b"\x01\xc0\x84\x9f\xc5\xf2\xa2\x99\x03\x09\x01\x01\x00\x00\xe0\xd4\x03\x01\xef\x45\xe0\xd4\x03";
 const LEDGER_1_HASH: u64 = 8_357_901_399_181_445_556;
+const LEDGER_2_HASH: u64 = 0;
+const LEDGER_1_BYTES: usize = 393_280;
 
 /// The ledger of a server with a minute's lease on each of `held:0` and so on.
 fn ledger_with(leases: usize) -> Vec<u8> {
@@ -51,8 +56,7 @@ fn ledger_with(leases: usize) -> Vec<u8> {
 fn restart(ledger: &[u8], boot: &[u8]) -> (Engine<NoPolicy>, Instant) {
     let (mut engine, now) = (engine(NoPolicy), START + Millis(1000));
     let evidence = Evidence::read(ledger, boot, clocks(now), Settings::DEFAULT.max_ttl);
-    engine.resume_tokens(now, &evidence);
-    engine.recover(now, &evidence, 1, (Role::Primary, None));
+    engine.resume(now, &evidence, Role::Primary);
     (engine, now)
 }
 
@@ -76,26 +80,96 @@ fn damage(rng: &mut StdRng, original: &[u8]) -> Vec<u8> {
 }
 
 #[test]
-fn version_1_stays_as_it_is() {
-    let mut writer = Writer::default();
-    STEPS
-        .iter()
-        .for_each(|step| writer.step(clocks(START), *step));
-    let (restarted, now) = restart(&ledger_with(1), BOOT);
-    let node = Holdback::encode(
-        clocks(now),
-        Token(9),
-        restarted.recovery().holdbacks().iter(),
-    );
-    let ledger_hash = xxhash_rust::xxh3::xxh3_64(&ledger_with(3));
-    assert_eq!(
-        (writer.bytes(), &*node, ledger_hash),
-        (RECORD_1, NODE_1, LEDGER_1_HASH)
-    );
+fn the_lock_record_stays_as_it_is() {
+    let written = |steps: &[Step<'_>]| {
+        let mut writer = Writer::default();
+        (steps.iter()).for_each(|step| writer.step(clocks(START), *step));
+        writer.into_bytes()
+    };
+    assert_eq!(written(&STEPS), RECORD_1[..RECORD_1.len() - 1]);
     assert_eq!(record::read(RECORD_1, clocks(START)).unwrap(), STEPS);
     assert_eq!(
         record::read(b"\x02", clocks(START)),
         Err(Damage::Version(2))
+    );
+
+    let mut hold = HOLD;
+    hold.lease.is_mirrored = true;
+    let mirrored = written(&[Step::Put(hold)]);
+    assert_eq!(mirrored[9..], [b"\x05", &RECORD_1[11..26]].concat());
+    assert_eq!(
+        record::read(&mirrored, clocks(START)).unwrap(),
+        [Step::Put(hold)]
+    );
+}
+
+fn node_with(record: NodeRecord) -> Node<NoPolicy, ()> {
+    let mut node = Node::new(NoPolicy, Ledger::new(BOOT));
+    node.follow(START, record, true);
+    node
+}
+
+#[test]
+fn the_node_record_stays_as_it_is() {
+    let at = clocks(START + Millis(1000));
+    let read = || NodeRecord::decode(NODE_1, at).unwrap();
+    let written = |titles| NodeRecord::encode(at, read().reading, &read().holdbacks, &titles);
+    assert_eq!(written(read().titles), NODE_1);
+    let title = Title::new(Stage::Held, 7);
+    let titled = written([(2, title), (3, title)].into_iter().collect());
+    assert_eq!(titled, [NODE_1, b"\x01\x02\x03\x07\x01"].concat());
+
+    let mut engine = node_with(NodeRecord::decode(&titled, at).unwrap()).engine;
+    assert_eq!(acquire(&mut engine, at.now, "held:0", 1), None);
+    assert_eq!(engine.ledger().title(3), title);
+}
+
+/// What 0.1.0 wrote for the same leases.
+fn in_version_1(ledger: &[u8]) -> Vec<u8> {
+    const FIRST_WORD: [u8; 8] = 0x917E_3000_0000_0001_u64.to_le_bytes();
+    [&FIRST_WORD, &ledger[8..LEDGER_1_BYTES]].concat()
+}
+
+#[test]
+fn the_recovery_file_stays_as_it_is_and_version_1_is_read() {
+    let (new, old) = (ledger_with(3), in_version_1(&ledger_with(3)));
+    let hashes = [&old, &new].map(|bytes| xxhash_rust::xxh3::xxh3_64(bytes));
+    assert_eq!(hashes, [LEDGER_1_HASH, LEDGER_2_HASH]);
+
+    let (mut next_run, now) = restart(&old, BOOT);
+    next_run.tick(clocks(now));
+    let stages = next_run.ledger().takeover_stages(&old, clocks(now));
+    for file in [old].iter().chain(&stages) {
+        let (mut engine, now) = restart(file, BOOT);
+        assert_eq!(acquire(&mut engine, now, "held:0", 1), None);
+        assert!(acquire(&mut engine, now, "other", 1).is_some());
+    }
+}
+
+#[test]
+fn a_grant_in_a_log_ends_what_it_conflicts_with() {
+    let mut engine = engine(NoPolicy);
+    for (owner, token, limit) in [(b"a", 1, 1), (b"b", 2, 2), (b"c", 3, 2), (b"c", 3, 2)] {
+        let lease = Lease {
+            token: Token(token),
+            limit: Limit(limit),
+            revision: 0,
+            ..HOLD.lease
+        };
+        engine.apply(
+            START,
+            key(b"x"),
+            &[Step::Put(Hold {
+                owner: Owner(owner),
+                lease,
+            })],
+        );
+    }
+    assert!(
+        engine
+            .holds(key(b"x"))
+            .map(|hold| hold.owner.0)
+            .eq([b"b", b"c"])
     );
 }
 
@@ -142,24 +216,20 @@ fn damaged_records_are_refused_or_harmless() {
 
 #[test]
 fn damaged_node_records_are_refused_or_harmless() {
-    let (mut rng, mut engine) = (StdRng::seed_from_u64(2), engine(NoPolicy));
+    let (mut rng, mut node) = (
+        StdRng::seed_from_u64(2),
+        Node::<_, ()>::new(NoPolicy, Ledger::new(BOOT)),
+    );
+    let titled = [NODE_1, b"\x01\x02\x03\x07\x01"].concat();
     for _ in 0..5000 {
-        if let Ok((reading, holdbacks)) = Holdback::decode(&damage(&mut rng, NODE_1), clocks(START))
-        {
-            engine.observe_token(START, reading);
-            engine.forget_holdbacks();
-            holdbacks
-                .into_iter()
-                .for_each(|holdback| _ = engine.learn_holdback(START, holdback));
+        if let Ok(record) = NodeRecord::decode(&damage(&mut rng, &titled), clocks(START)) {
+            node.follow(START, record, true);
             assert!(
-                engine
-                    .recovery()
-                    .status(START)
-                    .is_none_or(|status| status.percent <= 100)
+                (node.engine.recovery_status(START)).is_none_or(|status| status.percent <= 100)
             );
         }
     }
-    assert!(engine.token_reading(START).0 < bounds::TOKENS);
+    assert!(node.engine.token_reading(START).0 < bounds::TOKENS);
 }
 
 #[test]

@@ -36,6 +36,7 @@ fn grant(engine: &mut Engine<WithTerms>, now: Instant, name: &str, ttl: Millis) 
         patience: Patience::Try,
         limit: Limit::EXCLUSIVE,
         priority: 0,
+        mirrors: false,
     };
     let hashed_keys = [engine.hash_key(key(name.as_bytes()))];
     match engine.acquire(now, &hashed_keys, &request, &mut Effects::at(now)) {
@@ -51,11 +52,10 @@ fn mapped_file() -> &'static [AtomicU64] {
 /// A server that has lost all its data.
 fn restart(file: &[u8], boot: &[u8], at: Clocks) -> Engine<NoPolicy> {
     let mut engine = engine(NoPolicy);
-    engine.recover(
+    engine.resume(
         at.now,
         &Evidence::read(file, boot, at, Millis::MAX),
-        1,
-        (Role::Primary, None),
+        Role::Primary,
     );
     engine
 }

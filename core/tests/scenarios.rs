@@ -104,6 +104,7 @@ impl Table {
                         Limit(option("limit=").unwrap_or(1))
                     },
                     priority: option("priority=").unwrap_or(0) as i32,
+                    mirrors: words.contains(&"mirror"),
                 };
                 match engine.acquire(now, &hashed_keys, &request, out) {
                     Ok(Acquired::Waiting(id)) => {
@@ -139,6 +140,14 @@ impl Table {
                     .rposition(|(name, _)| name == words[0])
                     .unwrap();
                 engine.hang_up(now, self.callers[caller].1, Caller(caller));
+                String::new()
+            }
+            "sets" => {
+                out.keys.push(names[0].into());
+                String::new()
+            }
+            "deletes" => {
+                out.keys.retain(|name| name != names[0]);
                 String::new()
             }
             verb => panic!("unknown verb {verb}"),
@@ -195,6 +204,27 @@ scenarios! {
         A release x #1       => 1
         A release x #1       => 0
         B acquire x          => #2 100"
+
+    a_mirror_waits_out_a_key_and_keeps_its_place: "
+        O sets x
+        A acquire x mirror          => nil
+        A acquire x mirror wait=900 => waits
+        B acquire x wait=900        => waits
+        +20
+        O deletes x
+        +5                          => | A #1 100
+        A release x #1              => 1 | B #2 100"
+
+    a_key_keeps_out_only_mirrors_and_each_name_of_a_set_counts: "
+        O sets y
+        A acquire x,y mirror           => nil
+        B acquire y                    => #1 100
+        B release y #1                 => 1
+        A acquire x,y mirror queue=900 => nil
+        +20
+        A acquire x,y mirror queue=900 => nil
+        O deletes y
+        A acquire x,y mirror queue=900 => #2 100"
 
     late_commands_leave_the_next_grant_alone: "
         A acquire x          => #1 100

@@ -46,6 +46,7 @@ impl Server {
             patience,
             limit,
             priority: 0,
+            mirrors: false,
         };
         let hashed_keys = self.engine.hash_keys(Db(0), names);
         let acquired = self
@@ -263,21 +264,6 @@ fn a_page_of_shared_names_stops_at_its_count() {
 }
 
 #[test]
-fn a_purge_follows_its_locks_when_databases_trade_places() {
-    let (mut server, names) = (Server::new(), names(2));
-    let mut purge = Revocation::purge(Db(0), Pattern::new(b"*"));
-    for name in names.chunks(1) {
-        (server.ask(name, "owner", Limit::EXCLUSIVE, Patience::Try)).unwrap();
-        server.engine.swap(Db(0), Db(1));
-    }
-    server.engine.next_to_revoke(START, &mut purge);
-    server.engine.swap(Db(0), Db(1));
-    purge.swap(Db(0), Db(1));
-    assert_eq!(server.carry_out(purge), 1);
-    assert!(server.engine.has_lock(key(names[1].as_bytes())));
-}
-
-#[test]
 fn ending_recovery_revokes_many_holders_a_little_at_a_time() {
     let (mut crashed, mut server, names) = (Server::new(), Server::new(), names(1));
     crashed.engine.tick(clocks(START));
@@ -288,10 +274,11 @@ fn ending_recovery_revokes_many_holders_a_little_at_a_time() {
             .unwrap();
     }
     let evidence = Evidence::read(&crashed.engine.ledger().bytes(), BOOT, clocks(START), LONG);
-    server
-        .engine
-        .recover(START, &evidence, 1, (Role::Primary, None));
-    assert_eq!(server.carry_out(Revocation::end_recovery(None)), 1);
+    server.engine.resume(START, &evidence, Role::Primary);
+    assert_eq!(
+        server.carry_out(Revocation::end_recovery(slots::Slots::all())),
+        1
+    );
     let next = server.ask(&names, "next", Limit::EXCLUSIVE, Patience::Try);
     assert!(matches!(next, Ok(Acquired::Granted(_))));
 }

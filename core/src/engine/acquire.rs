@@ -109,7 +109,7 @@ impl<P: Policy> Engine<P> {
         out: &mut impl Outside,
     ) -> Result<Option<Acquired>, Refusal> {
         self.expire_and_serve_all(now, hashed_keys, out);
-        if let Some(grant) = self.resend_by_holder(now, request, hashed_keys)? {
+        if let Some(grant) = self.resend_by_holder(now, request, hashed_keys, out)? {
             return Ok(Some(Acquired::Granted(grant)));
         }
         let waiter = self.resend_by_waiter(now, request, hashed_keys, out)?;
@@ -205,6 +205,7 @@ impl<P: Policy> Engine<P> {
         now: Instant,
         request: &Request<'_>,
         hashed_keys: &[HashedKey<'_>],
+        out: &mut impl Outside,
     ) -> Result<Option<Grant>, Refusal> {
         let held: SmallVec<[Lease; 1]> = (hashed_keys.iter())
             .filter_map(|hashed| self.trusted_lease_of(now, hashed, request.owner))
@@ -217,6 +218,10 @@ impl<P: Policy> Engine<P> {
         }
         if first.limit != request.limit {
             return Err(Refusal::OtherLimit(first.limit));
+        }
+        for (hashed, &lease) in hashed_keys.iter().zip(&held) {
+            let owner = request.owner;
+            out.changed(hashed.key, Change::Restated(Hold { owner, lease }));
         }
         let reopens = held.iter().map(Lease::reopens).fold(now, Instant::max);
         Ok(Some(Grant {

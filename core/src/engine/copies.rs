@@ -6,7 +6,7 @@ use crate::node::NodeRecord;
 use crate::policy::{NoPolicy, Policy};
 use crate::record::Writer;
 use crate::recovery::Holdback;
-use crate::slots::{Slots, Titles, slot_of};
+use crate::slots::{Slots, Title, Titles, slot_of};
 use crate::{Clocks, Instant, Key, KeyBuf, Position, Token};
 
 impl<P: Policy> Engine<P> {
@@ -40,11 +40,11 @@ impl<P: Policy> Engine<P> {
         slots.iter().map(titled).collect()
     }
 
-    /// A partial resync replays old titles, which must not undo those in the recovery file.
-    pub(crate) fn raise_titles(&mut self, titles: &Titles) {
+    /// `choose` is given each title that this node has, and the new one.
+    pub(crate) fn take_titles(&mut self, titles: &Titles, choose: fn(Title, Title) -> Title) {
         let ledger = &mut self.table.ledger;
         for (slot, title) in titles.iter() {
-            ledger.set_title(slot, title.max(ledger.title(slot)));
+            ledger.set_title(slot, choose(ledger.title(slot), title));
         }
     }
 
@@ -79,7 +79,7 @@ impl<P: Policy> Engine<P> {
         self.observe_token(now, reading);
         self.take_over(now);
         if self.settings.recovery {
-            let holdback = Holdback::of_slots(self.unique_number(now), slots.clone(), leases_end);
+            let holdback = Holdback::of_slots(now.0, slots.clone(), leases_end);
             self.change_holdbacks(now, &Slots::default(), vec![holdback]);
         }
     }
@@ -101,8 +101,15 @@ impl<P: Policy> Engine<P> {
         number
     }
 
+    /// Some of the leases here are about to be dropped, and no other shard may have them.
+    pub(crate) fn orphan_leases(&mut self, now: Instant) {
+        let end = now + self.time_to_last_end(now);
+        self.table.ledger.note_orphans(end);
+    }
+
     /// Moves the locks, holdbacks and titles to an engine that has no recovery file.
     pub(crate) fn split_off(&mut self, now: Instant) -> Engine<NoPolicy> {
+        self.orphan_leases(now);
         let mut rest = Engine::new(NoPolicy, self.table.ledger.without_file());
         rest.observe_token(now, self.token_reading(now));
         self.table.trade_locks(&mut rest.table);

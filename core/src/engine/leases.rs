@@ -60,6 +60,8 @@ impl<P: Policy> Engine<P> {
             if old.deadline < deadline {
                 self.replace_lease(hashed, Hold { owner, lease: old }, lease);
                 out.changed(hashed.key, Change::Renewed(Hold { owner, lease }));
+            } else {
+                out.changed(hashed.key, Change::Restated(Hold { owner, lease: old }));
             }
         }
         Ok(Grant {

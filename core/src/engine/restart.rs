@@ -52,12 +52,14 @@ impl<P: Policy> Engine<P> {
         // ledger knows nothing.
         let newest = evidence.token_floor.min(self.tokens.last());
         self.observe_token(now, evidence.token_floor);
-        self.raise_titles(&evidence.titles);
+        self.take_titles(&evidence.titles, |_, stored| stored);
+        if now < evidence.orphans_end {
+            self.table.ledger.note_orphans(evidence.orphans_end);
+        }
         if !self.settings.recovery {
             return Vec::new();
         }
-        let id = self.unique_number(now);
-        let holdbacks = evidence.compare(&self.table.ledger, id);
+        let holdbacks = evidence.compare(&self.table.ledger, now.0);
         // Stale data may bring back a lease that was released long ago.
         let ends: Vec<_> = (0..CELLS)
             .map(|cell| evidence.stale_leases_end(&self.table.ledger, cell))
@@ -92,7 +94,7 @@ impl<P: Policy> Engine<P> {
 
     /// A step was cut short, so the table may lack a lease.
     pub(crate) fn distrust_table(&mut self, now: Instant) {
-        let (id, until) = (self.unique_number(now), self.table.ledger.leases_end(now));
+        let (id, until) = (now.0, self.table.ledger.leases_end(now));
         (self.recovery).add(
             now,
             Holdback::of_cells(id, Cause::Panic, Slots::all(), until),

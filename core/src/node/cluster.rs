@@ -22,7 +22,10 @@ struct Remnant {
 }
 
 impl Cluster {
-    pub fn new(now: Instant, view: View) -> Self {
+    pub fn new<P: Policy>(engine: &mut Engine<P>, now: Instant, view: View) -> Self {
+        // A shard may have been lost while this node was down, and all others that knew of it too.
+        let end = now + engine.longest_recent_lease();
+        engine.ledger().note_orphans(end);
         Self {
             authority: Authority::new(now, view),
             is_demotion_unseen: false,
@@ -159,7 +162,6 @@ impl<P: Policy, R> Node<P, R> {
         self.engine.tick(clocks);
         let (cluster, is_replica) = (self.cluster.as_mut()?, self.standing == Standing::Replica);
         let remnant = (cluster.remnant).take_if(|it| it.ends <= clocks.now || !is_replica)?;
-        (cluster.authority).inherit_orphans(clocks.now, &remnant.authority, &remnant.engine);
         Some(remnant.engine)
     }
 

@@ -17,8 +17,8 @@ pub use self::replicas::{Replicas, SyncReplicas};
 use crate::bounds::CLOCK_SKEW;
 use crate::policy::Policy;
 use crate::recovery::{Evidence, Ledger};
-use crate::slots::{Output, Slots, View};
-use crate::{Clocks, Engine, Instant, Refusal, Role, Settings, Token};
+use crate::slots::{Output, Slots, Title, View};
+use crate::{Clocks, Engine, Instant, Millis, Refusal, Role, Settings, Token};
 
 /// Whether this node may grant. In a cluster it must also hold the name's slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,7 +105,7 @@ impl<P: Policy, R> Node<P, R> {
             }
         }
         self.engine.tick(clocks);
-        self.cluster = view.map(|view| Cluster::new(clocks.now, view).into());
+        self.cluster = view.map(|view| Cluster::new(&mut self.engine, clocks.now, view).into());
         if self.standing == Standing::Starting {
             self.assume(clocks.now, role);
         }
@@ -168,10 +168,6 @@ impl<P: Policy, R> Node<P, R> {
 
     /// Takes in a node record from a primary, or from the data that is being loaded.
     pub fn follow(&mut self, now: Instant, record: NodeRecord, is_from_primary: bool) {
-        // Stored titles may be stale. At a start, only the recovery file's count.
-        if is_from_primary {
-            self.engine.raise_titles(&record.titles);
-        }
         // A partial resync first replays records that the last run had seen, and what the restart
         // lost comes after them.
         let is_news = |restart: &mut Restart| {
@@ -180,6 +176,12 @@ impl<P: Policy, R> Node<P, R> {
         };
         if is_from_primary && self.restart.take_if(is_news).is_some() {
             self.engine.trust_loaded_leases();
+        }
+        match self.restart {
+            // Stored titles may be stale. At a start, only the recovery file's count.
+            _ if !is_from_primary => {}
+            Some(_) => self.engine.take_titles(&record.titles, Title::max),
+            None => self.engine.take_titles(&record.titles, |_, new| new),
         }
         let keeps_own = self.restart.is_some() || self.standing == Standing::Stopped;
         let lifted = if keeps_own {
@@ -193,8 +195,13 @@ impl<P: Policy, R> Node<P, R> {
     /// A replica has connected or gone.
     pub fn replicas_changed(&mut self, now: Instant) {
         self.confirmations.replicas.changed();
-        // One that has restarted tells by a record that it has caught up. If its tokens were ahead,
-        // as after a reboot, it can only go by the second one's stamp.
+        if self.standing == Standing::Primary {
+            // One that has restarted tells that it has caught up by a reading above its file's, which
+            // is rounded up. If that is far ahead, as after a reboot, it goes by the second one's stamp.
+            let reading = self.engine.token_reading(now);
+            self.engine
+                .observe_token(now, Token(reading.0 + Millis(2).micros()));
+        }
         self.records_due = [now, now + CLOCK_SKEW + CLOCK_SKEW + CLOCK_SKEW];
     }
 

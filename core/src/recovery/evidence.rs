@@ -29,6 +29,7 @@ pub struct Evidence {
     /// Slots that were held back whole, by when they open.
     closed_slots: BTreeMap<Instant, Slots>,
     pub(crate) titles: Titles,
+    pub(crate) orphans_end: Instant,
 }
 
 impl Evidence {
@@ -53,6 +54,7 @@ impl Evidence {
             scope: Slots::all(),
             closed_slots: BTreeMap::new(),
             titles: Titles::default(),
+            orphans_end: now,
         }
     }
 
@@ -130,6 +132,7 @@ impl Evidence {
             scope,
             closed_slots,
             titles: (0..SLOTS).filter_map(title).collect(),
+            orphans_end: time(word::ORPHANS_END).unwrap_or(latest),
         })
     }
 

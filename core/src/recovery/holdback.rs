@@ -35,7 +35,7 @@ impl Cause {
 /// A name is held back if its slot is in `scope`, until the time of its cell.
 #[derive(Clone, Debug)]
 pub struct Holdback {
-    /// The same in each part of one loss, wherever its slots have moved.
+    /// When it began. It is the same in each part of one loss, wherever its slots have moved.
     pub(super) id: u64,
     pub(super) scope: Slots,
     pub(super) cause: Cause,

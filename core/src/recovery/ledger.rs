@@ -79,7 +79,7 @@ impl Ledger {
         let mut raised = old.clone();
         let times = (0..CELLS)
             .flat_map(|cell| [word::leased_until, word::held_back_until].map(|of| of(cell)));
-        for index in times {
+        for index in times.chain([word::ORPHANS_END]) {
             if let Some(time) = words::checked(old, index) {
                 words::put(&mut raised, index, time.max(self.words.get(index)));
             }
@@ -267,6 +267,17 @@ impl Ledger {
 
     pub(crate) fn set_title(&mut self, slot: u16, title: Title) {
         if self.update(word::title(slot.into()), title.to_word()) {
+            self.disk.request();
+        }
+    }
+
+    pub(crate) fn orphans_end(&self) -> Instant {
+        Instant(self.words.get(word::ORPHANS_END) * 1000)
+    }
+
+    /// Leases that this node has let go of, or whose node it has lost sight of, may run until `end`.
+    pub(crate) fn note_orphans(&mut self, end: Instant) {
+        if self.update(word::ORPHANS_END, millis(end.max(self.orphans_end()))) {
             self.disk.request();
         }
     }

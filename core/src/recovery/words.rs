@@ -25,6 +25,8 @@ pub(super) mod word {
     pub const WALL_LEAD: usize = 4;
     pub const TOKEN_CEILING: usize = 5;
     pub const LONGEST_RECENT_LEASE: usize = 6;
+    /// When leases that no node has any more are over. Version 1 has zero here.
+    pub const ORPHANS_END: usize = 7;
     pub const HEADER_LEN: usize = 8;
     /// Version 1 ends before the slots' words, and is otherwise the same.
     pub const COUNT_IN_VERSION_1: usize = held_back_until(super::CELLS);

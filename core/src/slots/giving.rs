@@ -87,7 +87,7 @@ impl Authority {
             seeks: &self.asking.sought & &asked,
             refused,
             own_left: local.engine.time_to_last_end(now),
-            orphans_left: self.peers.orphans_end(&self.view).left_at(now),
+            orphans_left: local.engine.ledger().orphans_end().left_at(now),
             reading: (local.engine.token_reading(now)).max(self.peers.highest_reading()),
         };
         self.outbox.send(Some(asker), &Message::Report(report));

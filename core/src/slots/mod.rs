@@ -34,8 +34,11 @@ use self::taking::{Asking, Intake};
 pub use self::title::{Stage, Title, Titles};
 use self::vacancy::Poll;
 pub use self::view::{NodeId, Peer, View};
-use crate::bounds::{ANNOUNCE_PERIOD, QUEUED_MESSAGES, VIEW_PAUSE_PER_NODE, VIEW_PERIOD};
-use crate::policy::{NoPolicy, Policy};
+use crate::bounds::{
+    ANNOUNCE_PERIOD, HANDOVER_PATIENCE, QUEUED_MESSAGES, RETURN_PERIOD, VIEW_PAUSE_PER_NODE,
+    VIEW_PERIOD,
+};
+use crate::policy::Policy;
 use crate::recovery::SyncId;
 use crate::{Clocks, Engine, Instant, Millis, Position, Role};
 
@@ -51,6 +54,9 @@ pub(crate) struct Authority {
     unseen: Slots,
     /// Held, stored, and not being copied. Grants are made in these alone.
     open: Slots,
+    /// When it last restarted, froze or was cut off, and the slots that it has held since before.
+    away: Instant,
+    held_while_away: Slots,
     offers: Vec<Offer>,
     asking: Asking,
     intakes: Vec<Intake>,
@@ -90,6 +96,8 @@ impl Authority {
             prepared: Slots::default(),
             unseen: Slots::default(),
             open: Slots::default(),
+            away: now,
+            held_while_away: Slots::default(),
             offers: Vec::new(),
             asking: Asking::default(),
             intakes: Vec::new(),
@@ -110,6 +118,7 @@ impl Authority {
         *self = Self {
             peers: std::mem::take(&mut self.peers),
             viewed: self.viewed,
+            away: self.away,
             ..Self::new(now, std::mem::take(&mut self.view))
         };
         if role == Role::Primary {
@@ -117,6 +126,7 @@ impl Authority {
             for (slot, title) in engine.titles(&Slots::all()).iter() {
                 self.index(slot, title);
             }
+            self.held_while_away = self.held.clone();
             self.reopen();
             // The last run may have died between a change of title and its sync.
             self.outbox.await_storage(engine.ledger().disk.request());
@@ -131,8 +141,7 @@ impl Authority {
     ///
     /// After a failover there must be no remnant, since the heir holds the same titles.
     pub(crate) fn leave_remnant(&mut self, now: Instant, view: &View) -> Option<Self> {
-        let is_fresh = self.view.is_up
-            && now < self.viewed + self.view_period() + VIEW_PERIOD + ANNOUNCE_PERIOD;
+        let is_fresh = self.view.is_up && self.has_fresh_view(now);
         let joins_another_shard = view
             .primary
             .is_some_and(|it| self.view.is_live_primary(&it));
@@ -158,20 +167,6 @@ impl Authority {
     #[inline]
     pub(crate) fn is_open(&self, slot: u16) -> bool {
         self.open.contains(slot)
-    }
-
-    /// Takes over what a remnant knows of leases, when that is dropped.
-    pub(crate) fn inherit_orphans(
-        &mut self,
-        now: Instant,
-        remnant: &Self,
-        engine: &Engine<NoPolicy>,
-    ) {
-        self.peers
-            .note_orphans(remnant.peers.orphans_end(&self.view));
-        if !remnant.held.is_empty() {
-            self.peers.note_orphans(now + engine.time_to_last_end(now));
-        }
     }
 
     pub(crate) fn is_primary(&self) -> bool {
@@ -204,13 +199,20 @@ impl Authority {
         self.view_due <= now
     }
 
+    fn has_fresh_view(&self, now: Instant) -> bool {
+        now < self.viewed + self.view_period() + HANDOVER_PATIENCE
+    }
+
     fn view_period(&self) -> Millis {
         VIEW_PERIOD.max(Millis(VIEW_PAUSE_PER_NODE.0 * self.view.peers.len() as u32))
     }
 
     pub(crate) fn see<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks, view: View) {
         let now = clocks.now;
-        self.peers.see(now, &view);
+        self.peers.see(now, &view, engine.ledger());
+        if !view.is_up || !self.has_fresh_view(now) {
+            (self.away, self.held_while_away) = (now, self.held.clone());
+        }
         (self.view, self.viewed) = (view, now);
         self.view_due = now + self.view_period();
         if self.part != Part::Primary {
@@ -257,6 +259,14 @@ impl Authority {
             kept |= &self.prepared;
             self.renounce(local, &kept);
         }
+        if self.part == Part::Primary
+            && self.view.owned.is_empty()
+            && clocks.now < self.away + RETURN_PERIOD
+        {
+            // The others may have given it up and minted its slots anew. If one came back here, it
+            // would be granted in by a title that knows nothing of their leases.
+            self.renounce(local, &self.held_while_away.clone());
+        }
         if self.part == Part::Remnant {
             self.renounce(local, &self.prepared.clone());
         }
@@ -282,7 +292,7 @@ impl Authority {
                 span,
                 reading,
             } => {
-                if self.peers.hear(now, sender, span, reading) {
+                if self.peers.hear(sender, span, reading) && self.view.is_live_primary(&sender) {
                     self.announce_due = now;
                 }
                 self.note_holder(local, &held);
@@ -337,6 +347,7 @@ impl Authority {
         if slots.is_empty() {
             return;
         }
+        self.held_while_away -= slots;
         for set in [&mut self.held, &mut self.prepared, &mut self.unseen] {
             *set -= slots;
         }
@@ -387,8 +398,7 @@ impl Authority {
         slots: &Slots,
         new: impl Fn(Title) -> Title,
     ) {
-        let now = local.clocks.now;
-        (self.peers).note_orphans(now + local.engine.time_to_last_end(now));
+        local.engine.orphan_leases(local.clocks.now);
         self.withdraw_offers(slots);
         self.retitle(local, slots, new);
     }

@@ -126,7 +126,7 @@ impl Authority {
     fn past_of<P: Policy>(&self, local: &mut Local<'_, P>, slots: &Slots, highest: u64) -> Past {
         let now = local.clocks.now;
         let mut past = Past {
-            leases_end: self.peers.orphans_end(&self.view),
+            leases_end: local.engine.ledger().orphans_end(),
             reading: self.peers.highest_reading().max(Token(highest * 1000)),
         };
         // The giver may have gone on granting, so no lease of the copy may ever be trusted.

@@ -13,7 +13,6 @@ use std::cell::Cell;
 use std::hash::BuildHasher;
 use std::ops::ControlFlow;
 
-use hashbrown::DefaultHashBuilder;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -22,6 +21,12 @@ use self::segment::{POSITIONS, Segment};
 use crate::bounds::{CELLS, SEGMENTS, TIGHTENING_STEPS};
 use crate::recovery::Ledger;
 use crate::{Db, Hold, Instant, Key, KeyBuf, Lease};
+
+#[cfg(not(feature = "tiny"))]
+type Hasher = hashbrown::DefaultHashBuilder;
+/// With no random seed, so that a simulation can be run again.
+#[cfg(feature = "tiny")]
+type Hasher = std::hash::BuildHasherDefault<std::hash::DefaultHasher>;
 
 const CELLS_PER_SEGMENT: usize = CELLS / SEGMENTS;
 
@@ -83,7 +88,7 @@ pub struct Keyspace(Vec<Segment>);
 pub struct Table {
     keyspaces: Vec<Keyspace>,
     earliest: Vec<Earliest>,
-    hasher: DefaultHashBuilder,
+    hasher: Hasher,
     len: usize,
     /// Rises whenever a free name may have become held. Never zero.
     era: u64,
@@ -99,7 +104,7 @@ impl Table {
         Self {
             keyspaces: Vec::new(),
             earliest: vec![Earliest::NONE; SEGMENTS],
-            hasher: DefaultHashBuilder::default(),
+            hasher: Hasher::default(),
             len: 0,
             era: 1,
             next_to_sweep: 0,

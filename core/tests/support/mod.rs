@@ -14,7 +14,7 @@ pub const START: Instant = Instant(1_800_000_000_000_000);
 pub const BOOT: &[u8] = b"boot";
 
 pub fn engine<P: Policy>(policy: P) -> Engine<P> {
-    Engine::new(policy, Ledger::new(BOOT), |_| 0)
+    Engine::new(policy, Ledger::new(BOOT))
 }
 
 pub fn clocks(now: Instant) -> Clocks {
@@ -33,6 +33,8 @@ pub struct Effects {
     pub now: Instant,
     pub answers: Vec<(Caller, Result<Option<Grant>, Refusal>)>,
     pub records: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Other clients' keys.
+    pub keys: Vec<Vec<u8>>,
 }
 
 impl Effects {
@@ -64,8 +66,12 @@ impl Effects {
 }
 
 impl Outside for Effects {
-    fn admit(&mut self, _: Db, _: &[Bytes]) -> Admission {
+    fn admit(&mut self, _: Db, _: &[Bytes], _: bool) -> Admission {
         Admission::Now
+    }
+
+    fn has_key(&mut self, key: Key<'_>) -> bool {
+        self.keys.iter().any(|name| name == key.name)
     }
 
     fn changed(&mut self, key: Key<'_>, change: Change<'_>) {
@@ -99,6 +105,7 @@ pub fn acquire(
         patience: Patience::Try,
         limit: Limit::EXCLUSIVE,
         priority: 0,
+        mirrors: false,
     };
     let hashed_keys = [engine.hash_key(key(name.as_bytes()))];
     match engine.acquire(now, &hashed_keys, &request, &mut Effects::at(now)) {

@@ -4,7 +4,7 @@
 #![no_main]
 #![allow(dead_code, reason = "the included files have other uses")]
 
-#[path = "../../../module/src/commands/error.rs"]
+#[path = "../../../module/src/error.rs"]
 mod error;
 #[path = "../../../module/src/commands/parser.rs"]
 mod parser;

@@ -1,4 +1,4 @@
-//! Lock records, from a primary, a snapshot or `RESTORE`.
+//! Lock records, from a primary, a snapshot or a hand-over.
 
 #![no_main]
 
@@ -7,7 +7,7 @@ use fencepost_core::policy::NoPolicy;
 use fencepost_core::record::{self, Step, Writer};
 use fencepost_core::{Engine, Hold, Limit, Token};
 use fencepost_fuzz::assert_carries_on;
-use fencepost_fuzz::support::{START, acquire, clocks, engine, key};
+use fencepost_fuzz::support::{START, acquire, clocks, key};
 
 const NAME: &str = "name";
 
@@ -17,14 +17,8 @@ fn holds(engine: &Engine<NoPolicy>) -> Vec<Hold<'_>> {
     holds
 }
 
-fn applied(steps: &[Step<Hold<'_>>]) -> Engine<NoPolicy> {
-    let mut engine = engine(NoPolicy);
-    engine.apply(START, key(NAME.as_bytes()), steps);
-    engine
-}
-
 /// What the steps should leave, by the plainest means.
-fn expected<'a>(steps: &[Step<Hold<'a>>]) -> Vec<Hold<'a>> {
+fn expected<'a>(steps: &[Step<'a>]) -> Vec<Hold<'a>> {
     let mut holds = Vec::<Hold<'_>>::new();
     for step in steps {
         match *step {
@@ -34,7 +28,7 @@ fn expected<'a>(steps: &[Step<Hold<'a>>]) -> Vec<Hold<'a>> {
                 holds.push(new);
             }
             Step::Remove(token) => holds.retain(|hold| hold.lease.token != token),
-            Step::Ended(..) | Step::Evicted => {}
+            Step::Ended(..) => {}
         }
     }
     holds.sort_by_key(|hold| hold.lease.token);
@@ -46,9 +40,15 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let Ok(steps) = record::read(bytes, clocks(START)) else {
         return assert!(copy.is_err());
     };
-    let mut engine = applied(&steps);
-    let held = holds(&engine);
-    assert_eq!(held, expected(&steps));
+    let mut node = fencepost_fuzz::node();
+    let engine = &mut node.engine;
+    engine.apply(START, key(NAME.as_bytes()), &steps);
+    let held = holds(engine);
+    // Outside a copy, a new grant also ends what it conflicts with.
+    match steps.first() {
+        Some(Step::Clear) => assert_eq!(held, expected(&steps)),
+        _ => assert!(held.iter().all(|hold| expected(&steps).contains(hold))),
+    }
     assert_eq!(engine.lock_count(), usize::from(!held.is_empty()));
     for Hold { owner, lease } in &held {
         assert!((1..=OWNER_BYTES).contains(&owner.0.len()));
@@ -65,7 +65,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 .all(|hold| count <= hold.lease.limit.0 as usize)
         );
 
-        // A lock that was restored must survive the next snapshot.
+        // A lock that was loaded must survive the next snapshot.
         let mut writer = Writer::default();
         writer.copy(clocks(START), engine.holds(key(NAME.as_bytes())));
         let again = record::read_copy(writer.bytes(), clocks(START)).expect("its own copy");
@@ -77,7 +77,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let rival = START.0.to_le_bytes();
     let is_running = |hold: &Hold<'_>| START < hold.lease.deadline;
     if held.iter().any(is_running) && held.iter().all(|hold| hold.owner.0 != rival) {
-        assert_eq!(acquire(&mut engine, START, NAME, 1), None);
+        assert_eq!(acquire(engine, START, NAME, 1), None);
     }
-    assert_carries_on(&mut engine, NAME, newest);
+    assert_carries_on(&mut node, NAME, newest);
 });

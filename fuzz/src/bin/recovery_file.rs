@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use fencepost_core::policy::NoPolicy;
 use fencepost_core::recovery::Evidence;
-use fencepost_core::{Millis, Settings, Token};
+use fencepost_core::{Millis, Role, Settings, Token};
 use fencepost_fuzz::assert_carries_on;
 use fencepost_fuzz::support::{BOOT, START, acquire, clocks, engine};
 use libfuzzer_sys::arbitrary::{self, Arbitrary};
@@ -26,7 +26,7 @@ struct Input {
 enum Place {
     /// One of the few words that say something.
     Used(u8),
-    Any(u16),
+    Any(u32),
 }
 
 #[derive(Arbitrary, Debug)]
@@ -89,7 +89,7 @@ fn edited(edits: &[(Place, Edit)]) -> Vec<u64> {
     for (place, edit) in edits {
         let index = match *place {
             Place::Used(nth) => ORIGINAL.used[usize::from(nth) % ORIGINAL.used.len()],
-            Place::Any(index) => index.into(),
+            Place::Any(index) => index as usize % ORIGINAL.words.len(),
         };
         let Some(rest @ [_, ..]) = words.get_mut(index..) else {
             continue;
@@ -113,9 +113,8 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     let boot = if input.has_rebooted { b"another" } else { BOOT };
     let max_ttl = Settings::DEFAULT.max_ttl;
     let evidence = Evidence::read(bytes.as_flattened(), boot, clocks(START), max_ttl);
-    let mut engine = engine(NoPolicy);
-    engine.resume_tokens(START, &evidence);
-    engine.recover(START, &evidence, 1, (fencepost_core::Role::Primary, None));
+    let mut node = fencepost_fuzz::node();
+    node.start(clocks(START), Some(&evidence), Role::Primary, None);
 
     // A forged word is believed. Any other damage must err on the safe side.
     let mut pairs = words.iter().zip(&ORIGINAL.words).enumerate();
@@ -123,10 +122,10 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
         assert!(evidence.token_floor >= ORIGINAL.last_token);
         for name in NAMES {
             assert_eq!(
-                acquire(&mut engine, START + Millis(TTL_MS - 1), name, 1),
+                acquire(&mut node.engine, START + Millis(TTL_MS - 1), name, 1),
                 None
             );
         }
     }
-    assert_carries_on(&mut engine, NAMES[0], evidence.token_floor);
+    assert_carries_on(&mut node, NAMES[0], evidence.token_floor);
 });

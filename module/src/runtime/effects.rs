@@ -167,6 +167,7 @@ fn event_for(change: Change<'_>) -> Option<&'static CStr> {
     let ending = match change {
         Change::Granted(_) => return Some(c"lock.acquire"),
         Change::Renewed(_) => return Some(c"lock.renew"),
+        Change::Restated(_) => return None,
         Change::Closed(_, ending) => ending,
         Change::Ended(_, ending) => ending?,
     };

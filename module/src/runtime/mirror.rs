@@ -12,9 +12,13 @@ pub fn update(ctx: Ctx<'_>, now: Instant, name: Str<'_>, change: Change<'_>) {
     let Hold { owner, lease } = change.hold();
     let is_wanted = match (change, ctx.compare_key(name, owner.0)) {
         (_, Content::Other | Content::Marker) => return,
-        (Change::Granted(_), _) | (Change::Renewed(_), Content::Same) => true,
+        (Change::Granted(_), _) | (Change::Renewed(_) | Change::Restated(_), Content::Same) => true,
         // In a half-moved slot the key may be on the other node, and a second would stop the move.
-        (Change::Renewed(_), Content::Nothing) if is_routed_here(ctx, name) => true,
+        (Change::Renewed(_) | Change::Restated(_), Content::Nothing)
+            if is_routed_here(ctx, name) =>
+        {
+            true
+        }
         (_, Content::Same) => false,
         (_, Content::Nothing) => return,
     };

@@ -1,5 +1,5 @@
-//! Seeded clients take every kind of lock, resend, hang up and stall, while the server fails over
-//! and crashes. The auditor judges what they are told.
+//! Seeded clients of one node take every kind of lock, wait, resend, hang up and stall. The auditor
+//! judges what they are told. `tests/cluster` has the faults.
 
 mod auditor;
 #[path = "../support/mod.rs"]
@@ -7,7 +7,7 @@ mod support;
 
 use auditor::{Ask, Auditor};
 use fencepost_core::policy::{Ending, Facts, NoPolicy, Objection, Policy};
-use fencepost_core::recovery::{Evidence, Ledger};
+use fencepost_core::recovery::Ledger;
 use fencepost_core::*;
 use rand::prelude::*;
 use support::{BOOT, Effects, START, clocks, engine, key};
@@ -25,12 +25,9 @@ impl Policy for ByPriority {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {
-    /// Clients only block and the server stays up, so the auditor can judge progress too.
-    Calm,
-    /// Clients also poll, and the server fails.
-    Stormy,
-    /// As `Stormy`, but a crashed server ignores its ledger.
-    WithoutRecovery,
+    /// The auditor can then judge progress too.
+    Blocking,
+    AlsoPolling,
 }
 
 #[derive(Clone, Default)]
@@ -46,13 +43,9 @@ struct World {
     rng: StdRng,
     primary: Engine<ByPriority>,
     replica: Engine<ByPriority>,
-    /// Every record, of which a crash loses some at the end.
-    journal: Vec<(Vec<u8>, Vec<u8>)>,
     out: Effects,
     clients: Vec<Client>,
     auditor: Auditor,
-    /// Leases may outlast what their holders believe, or be under recovery.
-    has_failed: bool,
     grants: usize,
     deadlocks: usize,
 }
@@ -76,11 +69,9 @@ impl World {
             rng: StdRng::seed_from_u64(seed),
             primary,
             replica: engine(ByPriority),
-            journal: Vec::new(),
             out: Effects::at(START),
             clients: vec![Client::default(); OWNERS],
             auditor: Auditor::default(),
-            has_failed: false,
             grants: 0,
             deadlocks: 0,
         }
@@ -93,10 +84,7 @@ impl World {
             400..780 => self.use_grant(owner),
             780..810 => self.cancel(owner),
             810..840 => self.hang_up(owner),
-            roll @ 840..996 => self.pass(Millis(1 + roll % 60)),
-            _ if self.mode == Mode::Calm => {}
-            996..998 => self.fail_over(),
-            _ => self.crash(),
+            roll => self.pass(Millis(1 + roll % 60)),
         }
         self.settle();
     }
@@ -110,7 +98,7 @@ impl World {
             let limit = *[1, 1, 2, 3, u32::MAX as usize].choose(rng).unwrap();
             let patience = match rng.random_range(0..6) {
                 0 => Patience::Try,
-                1 if self.mode != Mode::Calm => Patience::Queue(Millis(200)),
+                1 if self.mode != Mode::Blocking => Patience::Queue(Millis(200)),
                 _ => Patience::Wait(Millis::MAX),
             };
             (
@@ -137,6 +125,7 @@ impl World {
                     patience,
                     limit,
                     priority,
+                    mirrors: false,
                 },
                 &mut self.out,
             )
@@ -175,10 +164,10 @@ impl World {
                 self.grants += 1;
             }
             Ok(Some(resent)) => {
-                assert!(self.has_failed || self.auditor.holds(now.0, resent.token.0));
+                assert!(self.auditor.holds(now.0, resent.token.0));
                 self.auditor.resent(&ask, resent.token.0);
             }
-            Err(Refusal::Deadlock(cycle)) if self.mode == Mode::Calm => {
+            Err(Refusal::Deadlock(cycle)) if self.mode == Mode::Blocking => {
                 self.auditor.waits(owner, &ask);
                 assert!(
                     self.auditor.deadlocked(now.0).contains(&owner),
@@ -202,7 +191,7 @@ impl World {
             0 => primary
                 .check(now, &primary.hash_key(key(names[0])), token)
                 .is_ok(),
-            1 if believes || !self.has_failed => {
+            1 => {
                 let renewed =
                     primary.renew(now, &primary.hash_keys(Db(0), names), holder, None, out);
                 renewed
@@ -215,7 +204,7 @@ impl World {
             }
         });
         assert!(
-            self.has_failed || is_held == believes,
+            is_held == believes,
             "{token:?}: held {is_held}, believed {believes}"
         );
     }
@@ -252,57 +241,6 @@ impl World {
         self.primary.tick(clocks(self.out.now));
     }
 
-    fn fail_over(&mut self) {
-        if self.primary.recovery().holdbacks().is_empty() {
-            self.replica.take_over(self.out.now);
-            let promoted = std::mem::replace(&mut self.replica, engine(ByPriority));
-            self.replace_primary(promoted);
-        }
-    }
-
-    fn crash(&mut self) {
-        let now = self.out.now;
-        let evidence = Evidence::read(
-            &self.primary.ledger().bytes(),
-            BOOT,
-            clocks(now),
-            Millis::MAX,
-        );
-        let mut restarted = engine(ByPriority);
-        let kept = self
-            .journal
-            .len()
-            .saturating_sub(self.rng.random_range(0..20));
-        replay(&mut restarted, now, &self.journal[..kept]);
-        restarted.resume_tokens(now, &evidence);
-        if self.mode != Mode::WithoutRecovery {
-            restarted.recover(now, &evidence, now.0, (Role::Primary, None));
-        }
-        self.has_failed = true;
-        self.replace_primary(restarted);
-    }
-
-    /// Every connection drops, and the new primary saves a snapshot and gives it to a new replica.
-    fn replace_primary(&mut self, primary: Engine<ByPriority>) {
-        let now = self.out.now;
-        self.primary = primary;
-        self.primary.tick(clocks(now));
-        let copy = |name: u8| {
-            let mut writer = record::Writer::default();
-            writer.copy(clocks(now), self.primary.holds(key(&[name])));
-            (vec![name], writer.bytes().to_vec())
-        };
-        self.journal = (0..NAMES).map(copy).collect();
-        self.replica = engine(ByPriority);
-        self.replica
-            .observe_token(now, self.primary.token_reading(now));
-        replay(&mut self.replica, now, &self.journal);
-        for (owner, client) in self.clients.iter_mut().enumerate() {
-            (client.asking, client.blocked) = (None, None);
-            self.auditor.gives_up(owner);
-        }
-    }
-
     /// Runs the timer, delivers answers, replicates, and audits the result.
     fn settle(&mut self) {
         let now = self.out.now;
@@ -310,23 +248,20 @@ impl World {
         for (caller, answer) in std::mem::take(&mut self.out.answers) {
             self.told(caller.0, answer);
         }
-        replay(&mut self.replica, now, &self.out.records);
-        self.journal.append(&mut self.out.records);
+        replay(
+            &mut self.replica,
+            now,
+            &std::mem::take(&mut self.out.records),
+        );
         let names: Vec<u8> = (0..NAMES).collect();
         for engine in [&self.primary, &self.replica] {
             engine.check_invariants(now, names.chunks(1).map(key));
         }
-        if !self.has_failed {
-            for name in 0..NAMES {
-                assert!(
-                    self.primary
-                        .holds(key(&[name]))
-                        .eq(self.replica.holds(key(&[name]))),
-                    "the replica differs"
-                );
-            }
+        for name in names.chunks(1).map(key) {
+            let (own, copied) = (self.primary.holds(name), self.replica.holds(name));
+            assert!(own.eq(copied), "the replica differs");
         }
-        if self.mode == Mode::Calm {
+        if self.mode == Mode::Blocking {
             assert_eq!(self.auditor.missed_wake_up(now.0), None, "missed wake-up");
             assert_eq!(self.auditor.deadlocked(now.0), [], "missed deadlock");
         }
@@ -367,7 +302,7 @@ fn the_invariants_catch_a_ledger_that_has_lost_a_lease() {
 
 #[test]
 fn locks_are_exclusive_fenced_fair_and_free_of_deadlock() {
-    let worlds = (0..200).map(|seed| World::run(seed, Mode::Calm));
+    let worlds = (0..200).map(|seed| World::run(seed, Mode::Blocking));
     let (grants, deadlocks) = worlds.fold((0, 0), |sum, world| {
         (sum.0 + world.grants, sum.1 + world.deadlocks)
     });
@@ -378,15 +313,9 @@ fn locks_are_exclusive_fenced_fair_and_free_of_deadlock() {
 }
 
 #[test]
-fn the_promises_survive_failovers_and_crashes() {
+fn polling_keeps_the_promises_too() {
     let grants: usize = (0..200)
-        .map(|seed| World::run(seed, Mode::Stormy).grants)
+        .map(|seed| World::run(seed, Mode::AlsoPolling).grants)
         .sum();
     assert!(grants > 20_000, "too tame: {grants} grants");
-}
-
-#[test]
-#[should_panic(expected = "conflicts with")]
-fn the_auditor_catches_a_server_without_recovery() {
-    (0..200).for_each(|seed| drop(World::run(seed, Mode::WithoutRecovery)));
 }
