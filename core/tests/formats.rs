@@ -39,7 +39,7 @@ const RECORD_1: &[u8] = b"\x01\x80\x80\xe2\xc4\xf2\xa2\x99\x03\x00\x01\x02me\x07
 const NODE_1: &[u8] =
     b"\x01\xc0\x84\x9f\xc5\xf2\xa2\x99\x03\x09\x01\x01\x00\x00\xe0\xd4\x03\x01\xef\x45\xe0\xd4\x03";
 const LEDGER_1_HASH: u64 = 8_357_901_399_181_445_556;
-const LEDGER_2_HASH: u64 = 0;
+const LEDGER_2_HASH: u64 = 3_366_029_791_263_148_418;
 const LEDGER_1_BYTES: usize = 393_280;
 
 /// The ledger of a server with a minute's lease on each of `held:0` and so on.

@@ -182,6 +182,7 @@ mod tests {
     fn any_lease(rng: &mut StdRng) -> Lease {
         let (granted, ttl) = (Instant(rng.random_range(0..TOKENS)), Millis(rng.random()));
         let mut lease = Lease {
+            is_mirrored: rng.random(),
             token: Token(rng.random_range(0..TOKENS)),
             granted,
             deadline: granted + ttl,
@@ -242,8 +243,8 @@ mod tests {
             }
             let mut names: Vec<_> = singles.iter().map(Packed::name).collect();
             names.sort();
-            assert!(names.into_iter().eq(model.keys()) && singles.len() == model.len());
+            assert!(names.into_iter().eq(model.keys()) && singles.iter().count() == model.len());
         }
-        assert!(singles.len() == 0 && singles.buckets.capacity() == 0);
+        assert!(singles.iter().count() == 0 && singles.buckets.capacity() == 0);
     }
 }

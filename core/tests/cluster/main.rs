@@ -41,20 +41,16 @@ fn locks_are_exclusive_fenced_and_open_again() {
         number("FENCEPOST_SEED", 0),
         number("FENCEPOST_SCHEDULES", 3_000),
     );
-    let (mut grants, mut faults, mut failures) = (0, 0, Vec::new());
+    let (mut grants, mut faults) = (0, 0);
     for seed in first..first + count {
         let mut world = World::new(seed, None, false);
-        failures.extend(world.run().err().map(|violation| (seed, violation)));
+        if let Err(violation) = world.run() {
+            _ = World::new(seed, None, true).run();
+            panic!("{violation:?} with seed {seed}");
+        }
         (grants, faults) = (grants + world.auditor.grants, faults + world.faults);
     }
     println!("{count} schedules, {grants} grants and renewals, {faults} faults");
-    if let Some(&(seed, _)) = failures.first() {
-        _ = World::new(seed, None, true).run();
-        panic!(
-            "these seeds fail: {:?}",
-            &failures[..failures.len().min(50)]
-        );
-    }
     assert!(grants as u64 > 20 * count, "too tame");
 }
 
