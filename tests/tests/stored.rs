@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::UNIX_EPOCH;
 
-use fencepost_tests::{Flavor, Server, WallClock, each_flavor, repo_root};
+use fencepost_tests::{Flavor, Reply, Server, WallClock, each_flavor, repo_root};
 use serde_json::Value;
 
 const DATA: [&str; 4] = ["snapshot", "log", "rewritten", "rewritten-as-commands"];
@@ -50,6 +50,39 @@ fn holds() -> Vec<(String, String, String, i64)> {
     holds.into_iter().map(select).collect()
 }
 
+#[track_caller]
+fn assert_no_marker_is_left(server: &Server) {
+    let sizes = server.client().pipeline(["DBSIZE", "SELECT 5", "DBSIZE"]);
+    assert_eq!([sizes[0].int(), sizes[2].int()], [1, 0]);
+}
+
+#[track_caller]
+fn assert_all_are_held(server: &Server) {
+    let mut client = server.client();
+    for (select, name, _, token) in holds() {
+        client.ok(select);
+        client.ok(format!("LOCK.CHECK {name} {token}"));
+    }
+}
+
+/// Pushes to a list under each lock's name, and asserts that the AOF brings back lists and locks.
+#[track_caller]
+fn assert_names_can_have_data(server: &mut Server) {
+    let mut client = server.client();
+    for (select, name, owner, _) in holds() {
+        client.ok(select);
+        client.ok(["RPUSH", &name, &owner]);
+    }
+    server.shutdown("");
+    server.restart();
+    assert_all_are_held(server);
+    let mut client = server.client();
+    for (select, name, owner, _) in holds() {
+        client.ok(select);
+        assert_eq!(client.call(["LPOP", &name]), owner.as_str(), "{name}");
+    }
+}
+
 #[test]
 fn locks_tokens_recovery_and_policies_open_from_every_kind_of_file() {
     each_flavor(|flavor| {
@@ -61,6 +94,7 @@ fn locks_tokens_recovery_and_policies_open_from_every_kind_of_file() {
             let (server, _clock) = start(flavor, Some(data), has_recovery_file);
             let (mut client, contents) = (server.client(), contents());
             assert_eq!(client.call("GET data"), "kept");
+            assert_no_marker_is_left(&server);
             let policies = client.ok("LOCK.POLICY INFO");
             for (slot, id) in contents["policies"].as_object().unwrap() {
                 assert_eq!(*policies.field(slot).field("id"), id.as_str().unwrap());
@@ -100,15 +134,66 @@ fn a_recovery_file_holds_back_its_own_leases_and_no_others() {
 }
 
 #[test]
-fn a_dumped_lock_is_restored() {
+fn data_under_a_former_markers_name_survives_the_next_replay() {
+    each_flavor(|flavor| {
+        for data in &DATA[1..] {
+            println!("{flavor}: {data}");
+            let (mut server, _clock) = start(flavor, Some(data), true);
+            assert_names_can_have_data(&mut server);
+        }
+    });
+}
+
+/// Loads the snapshot, and runs `command` before its markers can be deleted. A replica with an AOF
+/// does the same after a full sync from 0.1.0.
+fn load_and_at_once(server: &Server, command: &str) {
+    fs::copy(stored("snapshot/dump.rdb"), server.dir().join("dump.rdb")).unwrap();
+    let replies = server.client().pipeline(["DEBUG RELOAD NOSAVE", command]);
+    assert_eq!(
+        replies,
+        [Reply::Bytes("OK".into()), Reply::Bytes("OK".into())]
+    );
+}
+
+#[test]
+fn a_snapshot_that_still_has_the_markers_keeps_their_locks() {
+    each_flavor(|flavor| {
+        let (mut server, _clock) = start(flavor, None, false);
+        load_and_at_once(&server, "SAVE");
+        server.restart();
+        assert_no_marker_is_left(&server);
+        assert_all_are_held(&server);
+    });
+}
+
+#[test]
+fn an_aof_that_begins_with_the_markers_keeps_their_locks_and_later_data() {
+    each_flavor(|flavor| {
+        for preamble in ["yes", "no"] {
+            let (mut server, _clock) = start(flavor, None, false);
+            server.ok(["CONFIG", "SET", "aof-use-rdb-preamble", preamble]);
+            load_and_at_once(&server, "CONFIG SET appendonly yes");
+            server.await_info("aof_rewrite_in_progress", 0);
+            server.setup = server.setup.clone().args("--appendonly yes");
+            assert_names_can_have_data(&mut server);
+        }
+    });
+}
+
+#[test]
+fn a_dumped_lock_is_refused() {
     each_flavor(|flavor| {
         let (server, _clock) = start(flavor, None, false);
-        server.ok([
-            &b"RESTORE"[..],
-            b"plain",
-            b"0",
-            &fs::read(stored("plain.dump")).unwrap(),
-        ]);
-        server.client().release("plain alice", holds()[0].3);
+        let (mut client, dump) = (server.client(), fs::read(stored("plain.dump")).unwrap());
+        let token = client.take("held bob");
+        for name in ["plain", "held"] {
+            client
+                .call([b"RESTORE", name.as_bytes(), b"0", &dump])
+                .error("ERR");
+        }
+        assert!(server.log().contains("locks are not keys"));
+        assert_eq!(client.call("DBSIZE"), 0);
+        client.release("held bob", token);
+        assert_eq!(client.lock_count(), 0);
     });
 }

@@ -2,8 +2,9 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use fencepost_core::node::{NodeRecord, Standing};
+use fencepost_core::record::{self, Step};
 use fencepost_core::slots::Titles;
-use fencepost_core::{Clocks, Db, Key, Token, bounds, record};
+use fencepost_core::{Clocks, Db, Key, Token, bounds};
 use fencepost_host::Sources;
 
 use super::{Module, discard, with};
@@ -30,7 +31,12 @@ pub fn load_key(io: &Input<'_>) -> Result<()> {
     let key = io.key().context("it has no key")?;
     let note = |module: &mut Module| module.persistence.note_marker(key, module.node.standing());
     with(io.locked, note).context("the module is busy")??;
-    load(io, Part::Lock(key.into(), io.read()?))
+    let bytes = io.read()?;
+    // A marker that this release saved is empty, and must not replace the lock that came before it.
+    match record::read_copy(&bytes, Clock::new().both())?[..] {
+        [Step::Clear] => Ok(()),
+        _ => load(io, Part::Lock(key.into(), bytes)),
+    }
 }
 
 /// Whatever goes wrong, something that can be read must be saved. A gap would keep Redis from
@@ -83,9 +89,7 @@ impl Module {
             Part::Policies(bytes) => self.receive_policies(Sources::decode(&bytes)?),
             Part::Lock(key, bytes) => {
                 let steps = record::read_copy(&bytes, clocks)?;
-                // A marker that was renamed holds nothing, so it may have any name.
-                let fits = key.name.len() <= bounds::NAME_BYTES || steps.len() == 1;
-                ensure!(fits, "its name is too long");
+                ensure!(key.name.len() <= bounds::NAME_BYTES, "its name is too long");
                 self.node.engine.apply(clocks.now, key.as_key(), &steps);
             }
         }
