@@ -36,6 +36,11 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
         Shape::DEEP,
         21,
     )?;
+    let mut contenders = [
+        Pipeline::new(rig.fencepost("")?, |_| recipes::fencepost("MIRROR"))?,
+        Pipeline::new(rig.plain(""), recipes::lua)?,
+    ];
+    let [mirrored, mirrored_lua] = cpu_per_pair(&mut contenders, 21)?;
     let probe = || vec![Command::new("LOCK.PROBE $name", Expect::Set)];
     let nothing = Recipe {
         acquire: probe(),
@@ -48,14 +53,15 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
     ];
     let [floor, floor_lua] = cpu_per_pair(&mut contenders, 21)?;
     Ok(vec![
-        lua.target(3.0).bar("CPU, pipeline 64, against fenced Lua"),
+        lua.target(3.5).bar("CPU, pipeline 64, against fenced Lua"),
         set_nx
-            .target(1.0)
+            .target(1.15)
             .bar("CPU, pipeline 64, against SET NX PX"),
         alone_lua.bar("CPU, no pipeline, against fenced Lua"),
         alone_set_nx,
-        aof_lua.bar("CPU, AOF on, against fenced Lua"),
+        aof_lua.target(2.2).bar("CPU, AOF on, against fenced Lua"),
         aof_set_nx,
+        Figure::time("Pipeline 64, with `MIRROR`", mirrored).against("Fenced Lua", mirrored_lua),
         Figure::time("The floor: two module commands that do nothing", floor)
             .against("Fenced Lua", floor_lua),
     ])

@@ -16,7 +16,7 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
             Pipeline::new(rig.fencepost("")?, |_| recipes::fencepost_set(size))?,
             Pipeline::new(rig.plain(""), |server| recipes::lua_set(server, size))?,
         ];
-        figures.push(compare(format!("Set of {size} names"), contenders)?);
+        figures.push(compare(format!("Set of {size} names"), contenders)?.target(3.3));
     }
     // Few holders are spread over many names, so that the requests in flight add only one to each.
     for (holders, names) in [(10, Shape::DEEP.in_flight()), (10_000, 1)] {
@@ -37,10 +37,9 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
                 each.names = names as u64;
                 each.fill(holders * names)?;
             }
-            figures.push(compare(
-                format!("{kind}, {} holders", grouped(holders)),
-                contenders,
-            )?);
+            figures.push(
+                compare(format!("{kind}, {} holders", grouped(holders)), contenders)?.target(2.0),
+            );
         }
     }
     Ok(figures)
@@ -49,8 +48,5 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
 fn compare(what: String, mut contenders: [Pipeline; 2]) -> Result<Figure> {
     let [ours, lua] = cpu_per_pair(&mut contenders, 15)?;
     let bar = format!("{what}: CPU, against Lua");
-    Ok(Figure::time(what, ours)
-        .against("Lua", lua)
-        .target(2.0)
-        .bar(bar))
+    Ok(Figure::time(what, ours).against("Lua", lua).bar(bar))
 }

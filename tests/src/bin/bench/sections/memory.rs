@@ -26,14 +26,14 @@ pub fn run(rig: Rig) -> Result<Vec<Figure>> {
     let figure = |what, ours, key| Figure::new(what, Unit::Bytes, ours).against("SET NX PX", key);
     Ok(vec![
         figure("Per lock, at a million", ours.last, key.last)
-            .target(1.0 / 1.4)
+            .target(1.0 / 0.85)
             .bar("Memory per lock, against SET NX PX"),
         figure(
             "Per lock, mean of ten sizes up to a million",
             ours.mean,
             key.mean,
         )
-        .target(1.0 / 1.4),
+        .target(1.0 / 0.85),
         figure(
             "Resident per lock, at a million",
             ours.resident,

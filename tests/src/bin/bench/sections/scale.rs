@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use fencepost_tests::{PATIENCE, Server};
+use anyhow::{Context, Result, ensure};
+use fencepost_tests::{Client, PATIENCE, Server};
 
 use crate::figure::Figure;
 use crate::pipeline::{DEPTH, Pipeline, cpu_per_pair};
@@ -14,11 +14,9 @@ use crate::swarm::{Load, Swarm};
 
 const MILLION: usize = 1_000_000;
 pub const STALL: f64 = 5e-3;
-/// Redis doubles its key tables at 8.4 million, and then moves a bucket at each lookup.
-const REHASHING_PAIRS: usize = 3 * MILLION;
 
 fn ensure_holds(server: &Server, count: usize) -> Result<()> {
-    let held = server.ok("DBSIZE").int();
+    let held = server.info_int("fencepost_locks");
     ensure!(held == count as i64, "{held} locks are held, not {count}");
     Ok(())
 }
@@ -34,32 +32,24 @@ pub fn locks(rig: Rig) -> Result<Vec<Figure>> {
     for (each, size) in contenders.iter_mut().zip(sizes) {
         stalls.push(each.fill(size)?);
     }
-    let [_, rehashing, peer_rehashing] = cpu_per_pair(&mut contenders, 11)?;
-    for each in &mut contenders[1..] {
-        let mut pairs = 0;
-        while pairs < REHASHING_PAIRS {
-            pairs += each.pairs()?;
-        }
+    // Redis doubles its key tables at 8.4 million, and is slower until it has moved every bucket.
+    let mut pairs = 0;
+    while pairs < 3 * MILLION {
+        pairs += contenders[2].pairs()?;
     }
     let [small, large, peer] = cpu_per_pair(&mut contenders, 21)?;
-    for (each, size) in contenders.iter().zip(sizes) {
+    for (each, size) in contenders[..2].iter().zip(sizes) {
         ensure_holds(&each.server, size)?;
     }
+    let keys = contenders[2].admin.ok("DBSIZE").int();
+    ensure!(keys == sizes[2] as i64, "the peer has {keys} keys");
     let [expiring_among_few, expiring] =
         cpu_per_expiry(contenders.first_chunk_mut().expect("there are three"))?;
     let cost = || Figure::time("CPU per pair beside ten million locks", large);
-    let early = || {
-        Figure::time(
-            "The same, while Redis is still rehashing its keys",
-            rehashing,
-        )
-    };
     let growth = || Figure::time("Slowest batch on the way there", stalls[1].reply);
     let mut figures = vec![
         cost().against("Beside a thousand", small).target(0.5),
         cost().against(recipes::set_nx_label(rig.flavor), peer),
-        early().against("Beside a thousand", small).target(0.5),
-        early().against(recipes::set_nx_label(rig.flavor), peer_rehashing),
         Figure::time(
             "CPU per lease that is left to expire there, at 1,000 a second",
             expiring,
@@ -120,6 +110,15 @@ pub fn waiters(rig: Rig) -> Result<Vec<Figure>> {
     Ok(vec![figure.against("10 waiting", few).target(0.5)])
 }
 
+/// Asks for the module's section alone, since this is the reply that is timed.
+fn locks_left(admin: &mut Client) -> Result<u64> {
+    let info = admin.ok("INFO fencepost").text();
+    let count = info
+        .lines()
+        .find_map(|line| line.strip_prefix("fencepost_locks:"));
+    Ok(count.context("INFO has no count of locks")?.parse()?)
+}
+
 pub fn sweep(rig: Rig) -> Result<Vec<Figure>> {
     // A rehearsal on another server shows how far off the common deadline must be.
     let mut rehearsal = Pipeline::long_leases(rig)?;
@@ -148,7 +147,7 @@ pub fn sweep(rig: Rig) -> Result<Vec<Figure>> {
     let pid = pipeline.server.pid();
     let stall = apart(pid, || {
         Stall::during(pid, || {
-            let left = pipeline.admin.ok("DBSIZE").int();
+            let left = locks_left(&mut pipeline.admin)?;
             ensure!(
                 deadline.elapsed() < PATIENCE,
                 "{left} ended leases were never swept"
@@ -159,7 +158,7 @@ pub fn sweep(rig: Rig) -> Result<Vec<Figure>> {
     let (took, start) = (deadline.elapsed(), Instant::now());
     let idle = apart(pid, || {
         Stall::during(pid, || {
-            pipeline.admin.ok("DBSIZE");
+            locks_left(&mut pipeline.admin)?;
             Ok(start.elapsed() < took)
         })
     })?;
