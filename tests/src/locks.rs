@@ -72,6 +72,12 @@ impl Client {
         owners
     }
 
+    /// How many names are held, over all databases.
+    #[track_caller]
+    pub fn lock_count(&mut self) -> i64 {
+        self.info_int("fencepost_locks")
+    }
+
     /// The owners that wait for `name`, in order.
     #[track_caller]
     pub fn waiters(&mut self, name: &str) -> Vec<String> {

@@ -82,8 +82,8 @@ impl Scene {
 
         let token = client.take("revoked alice");
         client.ok(format!("LOCK.REVOKE revoked {token}"));
-        client.take("deleted alice");
-        client.ok("DEL deleted");
+        client.take("purged alice");
+        client.ok("LOCK.PURGE purged");
 
         client.ok("SELECT 5");
         expect(5, "plain", "dave", client.take("plain dave"), LONG);
@@ -95,8 +95,8 @@ impl Scene {
     /// Asserts that a primary or a replica has exactly these holds.
     pub fn assert_visible(&self, server: &Server) {
         let mut client = server.client();
-        assert_eq!(client.call("DBSIZE"), 7);
-        for name in ["set:freed", "revoked", "deleted"] {
+        assert_eq!(client.lock_count(), 8);
+        for name in ["set:freed", "revoked", "purged"] {
             assert!(client.holders(name).is_empty(), "{name} is held again");
         }
         assert_eq!(client.holders("readers"), ["alice", "bob"]);

@@ -193,6 +193,15 @@ impl Server {
         self.await_info("fencepost_waiters", count);
     }
 
+    /// Rewrites the AOF, and asserts that it worked.
+    #[track_caller]
+    pub fn rewrite_aof(&self) {
+        self.ok("BGREWRITEAOF");
+        self.await_info("aof_rewrite_scheduled", 0);
+        self.await_info("aof_rewrite_in_progress", 0);
+        assert_eq!(self.info("aof_last_bgrewrite_status").unwrap(), "ok");
+    }
+
     /// Starts a replica of the same flavor and module, on default settings.
     #[track_caller]
     pub fn replica(&self) -> Self {

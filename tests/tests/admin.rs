@@ -117,51 +117,6 @@ fn failover_keeps_holds_and_sends_waiters_away() {
 }
 
 #[test]
-fn ending_a_lock_by_its_key_serves_the_waiter_with_a_larger_token() {
-    each_flavor(|flavor| {
-        let pair = pair(flavor);
-        let (primary, replica) = (&pair.nodes[0], &pair.nodes[1]);
-        for command in [
-            "DEL job",
-            "UNLINK job",
-            "FLUSHDB",
-            "FLUSHDB ASYNC",
-            "FLUSHALL",
-            "FLUSHALL ASYNC",
-            "RENAME job elsewhere",
-            "MOVE job 1",
-            "SWAPDB 0 2",
-        ] {
-            println!("{flavor}: {command}");
-            let (old, mut bob) = contend(primary);
-            primary.ok(command);
-            let new = bob.read().token();
-            assert!(new > old, "{command}");
-            let holders = replica.ok("LOCK.INFO job").field("holders").clone();
-            assert_eq!(*holders.items()[0].field("token"), new, "{command}");
-            assert_eq!(primary.call(format!("LOCK.RELEASE job bob {new}")), 1);
-        }
-    });
-}
-
-#[test]
-fn swapdb_takes_holds_to_the_other_database() {
-    each_flavor(|flavor| {
-        let mut pair = pair(flavor);
-        let holds = Holds::take(&pair.nodes[0], "");
-        pair.nodes[0].ok("SWAPDB 0 1");
-        let replies = pair.nodes[0]
-            .client()
-            .pipeline(["SELECT 1", "LOCK.ACQUIRE one rival"]);
-        assert!(replies[1].is_nil(), "{replies:?}");
-        pair.nodes[0].ok("SWAPDB 1 0");
-        holds.assert_intact(&pair.nodes[0]);
-        pair.fail_over(0, 1);
-        holds.assert_carry_on(&pair.nodes[1]);
-    });
-}
-
-#[test]
 fn reloading_keeps_holds_and_waiters() {
     each_flavor(|flavor| {
         let pair = pair(flavor);
@@ -182,12 +137,25 @@ fn reloading_keeps_holds_and_waiters() {
 #[test]
 fn every_kind_of_full_sync_replaces_the_locks_and_sends_waiters_away() {
     each_flavor(|flavor| {
-        for (sync, load) in [
+        let mut kinds = vec![
             ("no", "disabled"),
+            ("no", "swapdb"),
+            ("yes", "disabled"),
             ("yes", "on-empty-db"),
             ("yes", "swapdb"),
-        ] {
+        ];
+        kinds.extend(match flavor {
+            Flavor::Redis70 => &[][..],
+            Flavor::Redis88 => &[("yes", "flushdb"), ("yes --repl-rdb-channel no", "swapdb")],
+            Flavor::Valkey91 => &[
+                ("yes", "flush-before-load"),
+                ("yes --dual-channel-replication-enabled yes", "disabled"),
+                ("yes --dual-channel-replication-enabled yes", "swapdb"),
+            ],
+        });
+        for (sync, load) in kinds {
             let settings = format!("--repl-diskless-sync {sync} --repl-diskless-load {load}");
+            println!("{flavor}: {settings}");
             let setup = Server::builder(flavor).args(&settings);
             let (primary, replica) = (setup.clone().start(), setup.start());
             let (kept, dropped) = (

@@ -6,14 +6,15 @@ use rand::prelude::*;
 const NAMES: [&str; 4] = ["w", "x", "y", "z"];
 const ROUNDS: u64 = 40;
 
-/// Every hold, as `db name owner token mode`.
+/// Every hold, as `db name owner token mode`, and what the keys of those names have.
 fn holds(client: &mut Client) -> Vec<String> {
     let mut holds = Vec::new();
     for db in 0..2 {
         client.ok(format!("SELECT {db}"));
         for name in NAMES {
-            let info = client.call(["LOCK.INFO", name]);
-            for holder in info.get("holders").map_or(&[][..], Reply::items) {
+            let (info, value) = (client.ok(["LOCK.INFO", name]), client.ok(["GET", name]));
+            holds.extend((!value.is_nil()).then(|| format!("{db} {name} has {value:?}")));
+            for holder in info.field("holders").items() {
                 let [owner, token, mode] = ["owner", "token", "mode"].map(|key| holder.field(key));
                 holds.push(format!("{db} {name} {owner:?} {token:?} {mode:?}"));
             }
@@ -26,7 +27,7 @@ fn holds(client: &mut Client) -> Vec<String> {
 fn random_command(client: &mut Client, random: &mut StdRng) -> String {
     let [name, other] = NAMES.choose_multiple_array(random).unwrap();
     let owner = ["alice", "bob", "carol"].choose(random).unwrap();
-    let kind = ["", "SHARED", "LIMIT 2"].choose(random).unwrap();
+    let kind = ["", "MIRROR", "SHARED", "LIMIT 2"].choose(random).unwrap();
     let token = match client.call(["LOCK.CANCEL", name, owner]) {
         Reply::Int(token) => token,
         _ => 1,
@@ -71,7 +72,7 @@ fn primary_replica_snapshot_and_aof_agree() {
             }
 
             let expected = holds(&mut client);
-            holds_compared += expected.len();
+            holds_compared += client.lock_count();
             replica.catch_up(&primary);
             assert_eq!(
                 holds(&mut replica.client()),
@@ -81,10 +82,17 @@ fn primary_replica_snapshot_and_aof_agree() {
             let reload = ["DEBUG LOADAOF", "DEBUG RELOAD"][seed as usize % 2];
             client.ok(reload);
             assert_eq!(holds(&mut client), expected, "{reload}, after {history:?}");
-            client.ok("FLUSHALL");
+            client.pipeline([
+                "SELECT 0",
+                "LOCK.PURGE *",
+                "SELECT 1",
+                "LOCK.PURGE *",
+                "FLUSHALL",
+            ]);
+            assert_eq!(client.lock_count(), 0);
         }
         assert!(
-            holds_compared > ROUNDS as usize,
+            holds_compared > ROUNDS as i64,
             "the rounds left too few holds to compare"
         );
     });

@@ -21,7 +21,7 @@ fn changes_nothing(test: impl Fn(&mut Client, i64) + Sync) {
     each_server(|_, mut client| {
         let token = client.take("held alice");
         test(&mut client, token);
-        assert_eq!(client.call("DBSIZE"), 1);
+        assert_eq!(client.lock_count(), 1);
         assert_eq!(client.info_int("fencepost_grants"), 1);
         assert_eq!(client.info_int("fencepost_renewals"), 0);
         assert_eq!(client.info_int("fencepost_waiters"), 0);
@@ -160,29 +160,6 @@ fn names_owners_and_sets_out_of_bounds() {
 }
 
 #[test]
-fn wrong_key_types() {
-    changes_nothing(|client, _| {
-        client.ok("SET text data");
-        for command in [
-            "LOCK.ACQUIRE text bob",
-            "LOCK.ACQUIRE text bob WAIT 600000",
-            "LOCK.MACQUIRE 3 a text z bob",
-            "LOCK.RENEW text bob 1",
-            "LOCK.RELEASE text bob 1",
-            "LOCK.CHECK text 1",
-            "LOCK.INFO text",
-            "GET held",
-            "LPUSH held item",
-        ] {
-            let reply = client.call(command);
-            assert!(reply.is_error("WRONGTYPE"), "{command}: {reply:?}");
-        }
-        assert_eq!(client.call("GETDEL text"), "data");
-        assert_rejected(client, "COPY held twin", "");
-    });
-}
-
-#[test]
 fn clients_cannot_send_the_replication_command() {
     each_flavor(|flavor| {
         let server = Server::builder(flavor)
@@ -235,57 +212,12 @@ fn clients_cannot_send_the_replication_command() {
 }
 
 #[test]
-fn damaged_restore_payloads() {
-    each_server(|_, mut client| {
-        client.take("source alice LIMIT 3");
-        client.take("source bob LIMIT 3");
-        let payload = client.ok("DUMP source").bytes().to_vec();
-        // Anybody can compute a checksum, so the module's decoder must stand without it.
-        client.ok("DEBUG SET-SKIP-CHECKSUM-VALIDATION 1");
-        let (body, footer) = payload.split_at(payload.len() - 10);
-        let restore = |client: &mut Client, body: &[u8]| {
-            client.call([
-                b"RESTORE".as_slice(),
-                b"copy",
-                b"0",
-                &[body, footer].concat(),
-            ])
-        };
-
-        // The server's own type byte and module id come first.
-        let module_part = 10..body.len();
-        for length in module_part.clone().take(module_part.len() / 2) {
-            restore(&mut client, &body[..length]).error("ERR");
-            assert_eq!(client.call("EXISTS copy"), 0);
-        }
-        for index in module_part {
-            for byte in [0, 1, 0x7f, 0xff, body[index] ^ 1] {
-                let mut damaged = body.to_vec();
-                damaged[index] = byte;
-                // Some damage makes another valid lock, which must then behave as one.
-                if restore(&mut client, &damaged) == "OK" {
-                    client.ok("LOCK.INFO copy");
-                    client.ok("LOCK.ACQUIRE copy carol");
-                    client.ok("DEL copy");
-                }
-                assert_eq!(client.call("EXISTS copy"), 0);
-                assert!(client.holders("copy").is_empty());
-            }
-        }
-        assert_eq!(client.holders("source"), ["alice", "bob"]);
-        let token = client.take("fresh carol");
-        assert!(token < 1 << 53, "token {token}");
-        client.release("fresh carol", token);
-    });
-}
-
-#[test]
 fn random_commands_neither_crash_nor_panic() {
     const COMMANDS: &str = "LOCK.ACQUIRE LOCK.ACQUIRE LOCK.ACQUIRE LOCK.MACQUIRE LOCK.RENEW LOCK.MRENEW \
         LOCK.RELEASE LOCK.MRELEASE LOCK.CANCEL LOCK.CHECK LOCK.INFO LOCK.TOP LOCK.LOG LOCK.REVOKE \
         LOCK.RECOVERY LOCK.DOCTOR LOCK.APPLY LOCK.PROBE DEL SET RENAME MOVE SWAPDB SELECT PEXPIRE";
     const WORDS: &str =
-        "0 1 1 1 2 2 2 3 3 -1 TTL QUEUE SHARED LIMIT PRIORITY BY COUNT \0 9007199254740992";
+        "0 1 1 1 2 2 2 3 3 -1 TTL QUEUE SHARED LIMIT MIRROR PRIORITY BY COUNT \0 9007199254740992";
     each_server(|server, mut client| {
         let mut random = StdRng::seed_from_u64(2);
         let (commands, words) = (COMMANDS.args(), WORDS.args());

@@ -157,27 +157,6 @@ fn settings_take_effect_and_survive_a_config_rewrite() {
 }
 
 #[test]
-fn a_lock_is_a_key_with_a_type_and_a_size() {
-    each_server(|_, mut client| {
-        client.ok("SET text data");
-        client.take("pool first SHARED");
-        assert_eq!(client.call("TYPE pool"), "fencepost");
-        assert_eq!(
-            texts(&client.ok("SCAN 0 TYPE fencepost COUNT 100").items()[1]),
-            ["pool"]
-        );
-
-        let small = client.call("MEMORY USAGE pool").int();
-        client.pipeline((0..100).map(|n| format!("LOCK.ACQUIRE pool {n:0100} SHARED")));
-        let large = client.call("MEMORY USAGE pool").int();
-        assert!(
-            small < 1_000 && large > small + 100 * 100,
-            "{small} bytes, then {large}"
-        );
-    });
-}
-
-#[test]
 fn every_change_is_a_keyspace_event() {
     each_flavor(|flavor| {
         let server = Server::builder(flavor)
@@ -230,6 +209,27 @@ fn watch_sees_changes_and_only_changes() {
 }
 
 #[test]
+fn watch_sees_a_lease_run_out_and_a_replica_follow() {
+    each_flavor(|flavor| {
+        let primary = Server::start(flavor);
+        let replica = primary.replica();
+        let mut watchers = [primary.client(), replica.client()];
+        watchers[1].ok("WATCH job");
+        watchers[0].pipeline([
+            "MULTI",
+            "LOCK.ACQUIRE job alice TTL 500",
+            "EXEC",
+            "WATCH job",
+        ]);
+        primary.await_info("fencepost_expiries", 1);
+        replica.catch_up(&primary);
+        for mut watcher in watchers {
+            assert!(watcher.pipeline(["MULTI", "PING", "EXEC"])[2].is_nil());
+        }
+    });
+}
+
+#[test]
 fn each_database_has_its_own_locks_and_queues() {
     each_flavor(|flavor| {
         let server = Server::start(flavor);
@@ -244,11 +244,11 @@ fn each_database_has_its_own_locks_and_queues() {
         nine.call(format!("LOCK.RELEASE job alice {in_zero}"))
             .error("NOTHELD");
         assert!(zero.waiters("job").is_empty());
-        zero.ok("FLUSHDB");
+        assert_eq!(zero.call("LOCK.PURGE *"), 1);
         nine.release("job bob", in_nine);
         assert!(waiter.read().token() > in_nine);
-        assert_eq!(nine.call("EXISTS job"), 1);
-        assert_eq!(zero.call("EXISTS job"), 0);
+        assert_eq!(nine.holders("job"), ["carol"]);
+        assert!(zero.holders("job").is_empty());
     });
 }
 

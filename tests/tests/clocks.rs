@@ -221,7 +221,7 @@ fn a_slot_move_between_skewed_clocks_keeps_leases_and_tokens() {
                 let freed = freed(&cluster.nodes[from]);
                 cluster.move_slot("{b}", to, how);
                 lease.assert_moved(&cluster.nodes[to], &freed);
-                cluster.nodes[to].ok("DEL {b}one {b}x {b}y {b}read {b}pool");
+                cluster.nodes[to].ok("LOCK.PURGE {b}[oxyrp]*");
             }
         }
     });

@@ -15,18 +15,21 @@ const POLICIES: [&str; 8] = [
 
 /// Sets a limit that nothing can meet, and waits until every key has been evicted.
 fn evict_everything(server: &Server) {
+    server.ok("MSET one data read data");
     server.ok("CONFIG SET maxmemory-policy allkeys-lru maxmemory 1");
     eventually("every key is evicted", || server.ok("DBSIZE") == 0);
 }
 
 #[test]
-fn a_full_cache_frees_no_lock_on_primary_or_replica() {
+fn a_full_cache_frees_no_lock_on_primary_or_replica_or_at_a_restart() {
     each_flavor(|flavor| {
         let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
         let primary = &pair.nodes[0];
         let (mut client, filler) = (primary.client(), "x".repeat(10_000));
         let holds = POLICIES.map(|policy| {
             let holds = Holds::take(primary, policy);
+            client.ok(format!("SET {policy}one data EX 500"));
+            let evicted = client.info_int("evicted_keys");
             let limit = client.info_int("used_memory") + 200_000;
             client.ok(format!(
                 "CONFIG SET maxmemory-policy {policy} maxmemory {limit}"
@@ -39,15 +42,19 @@ fn a_full_cache_frees_no_lock_on_primary_or_replica() {
                     "{policy}: {reply:?}"
                 );
             }
+            let has_evicted = client.info_int("evicted_keys") > evicted;
+            assert_eq!(has_evicted, policy != "noeviction", "{policy}");
             holds.renew(primary);
             client.ok("CONFIG SET maxmemory 0");
             holds.assert_intact(primary);
             holds
         });
-        assert!(
-            primary.info_int("fencepost_evictions") > 0,
-            "no lock's key was evicted"
-        );
+        pair.nodes[0].shutdown("SAVE");
+        pair.nodes[0].restart();
+        pair.settle();
+        holds
+            .iter()
+            .for_each(|holds| holds.assert_intact(&pair.nodes[0]));
         pair.fail_over(0, 1);
         holds
             .iter()
@@ -73,16 +80,16 @@ fn at_the_limit_grants_are_refused_while_renew_and_release_work() {
 }
 
 #[test]
-fn eviction_hands_nothing_to_a_waiter_and_the_key_returns() {
+fn eviction_hands_nothing_to_a_waiter() {
     each_flavor(|flavor| {
         let server = Server::start(flavor);
         let token = server.call("LOCK.ACQUIRE job alice TTL 600000").token();
+        server.ok("SET job data");
         let mut bob = server.queue("LOCK.ACQUIRE job bob");
         evict_everything(&server);
         assert!(server.call(format!("LOCK.CHECK job {token}")).int() > 0);
 
         server.ok("CONFIG SET maxmemory 0");
-        eventually("the key is put back", || server.ok("EXISTS job") == 1);
         assert!(!bob.has_reply());
         assert_eq!(server.call(format!("LOCK.RELEASE job alice {token}")), 1);
         assert!(bob.read().token() > token);
@@ -90,32 +97,7 @@ fn eviction_hands_nothing_to_a_waiter_and_the_key_returns() {
 }
 
 #[test]
-fn a_replica_promoted_while_the_keys_are_evicted_has_the_locks() {
-    each_flavor(|flavor| {
-        let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
-        let holds = Holds::take(&pair.nodes[0], "");
-        evict_everything(&pair.nodes[0]);
-        pair.settle();
-        pair.fail_over(0, 1);
-        holds.assert_carry_on(&pair.nodes[1]);
-    });
-}
-
-#[test]
-fn a_full_sync_while_the_keys_are_evicted_carries_the_locks() {
-    each_flavor(|flavor| {
-        let mut primary = Server::start(flavor);
-        let holds = Holds::take(&primary, "");
-        evict_everything(&primary);
-        let replica = primary.replica();
-        primary.kill();
-        replica.ok("REPLICAOF NO ONE");
-        holds.assert_carry_on(&replica);
-    });
-}
-
-#[test]
-fn files_written_while_the_keys_are_evicted_hold_the_locks() {
+fn files_written_with_no_memory_to_spare_hold_the_locks() {
     each_flavor(|flavor| {
         for (settings, rewrite) in [
             ("", false),
@@ -127,8 +109,7 @@ fn files_written_while_the_keys_are_evicted_hold_the_locks() {
             let holds = Holds::take(&server, "");
             evict_everything(&server);
             if rewrite {
-                server.ok("BGREWRITEAOF");
-                server.await_info("aof_rewrite_in_progress", 0);
+                server.rewrite_aof();
             }
             server.shutdown("SAVE");
             server.restart();

@@ -6,29 +6,33 @@ mod support;
 use std::fs;
 
 use fencepost_core::bounds::TOKENS;
+use fencepost_core::node::{Node, NodeRecord};
 use fencepost_core::policy::NoPolicy;
-use fencepost_core::recovery::Holdback;
+use fencepost_core::recovery::Ledger;
+use fencepost_core::slots::Titles;
 use fencepost_core::{Millis, Token};
 use fencepost_tests::{each_server, target_dir};
-use support::{START, acquire, clocks, engine};
+use support::{BOOT, START, acquire, clocks};
 
 /// Otherwise one record leaves a server unable to load its own snapshots, for good.
 #[test]
 fn the_token_after_the_largest_that_can_be_read_can_be_read() {
-    let is_read = |now, token| {
-        let record = Holdback::encode(clocks(now), token, [].iter());
-        Holdback::decode(&record, clocks(now)).is_ok()
+    let read = |now, token| {
+        let record = NodeRecord::encode(clocks(now), token, &[], &Titles::default());
+        NodeRecord::decode(&record, clocks(now))
     };
+    let is_read = |now, token| read(now, token).is_ok();
     let bits = (0..TOKENS.ilog2()).rev().map(|place| 1 << place);
     let largest = bits.fold(0, |found, bit| match is_read(START, Token(found | bit)) {
         true => found | bit,
         false => found,
     });
-    let (mut engine, later) = (engine(NoPolicy), START + Millis(1));
-    engine.observe_token(START, Token(largest));
+    let mut node = Node::<_, ()>::new(NoPolicy, Ledger::new(BOOT));
+    node.follow(START, read(START, Token(largest)).unwrap(), true);
+    let later = START + Millis(1);
     assert!(is_read(
         later,
-        acquire(&mut engine, later, "job", 1).unwrap()
+        acquire(&mut node.engine, later, "job", 1).unwrap()
     ));
 }
 

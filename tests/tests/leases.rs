@@ -25,7 +25,7 @@ fn a_lock_has_one_holder_at_a_time_in_both_protocols() {
             );
 
             client.release("job alice", token);
-            assert_eq!(client.call("EXISTS job"), 0);
+            assert_eq!(client.lock_count(), 0);
             let next = client.take("job bob");
             assert!(next > token);
             client.release("job bob", next);
@@ -105,7 +105,7 @@ fn only_the_holder_with_its_token_renews_or_releases() {
         client
             .call(format!("LOCK.CHECK job {}", token - 1))
             .error("NOTHELD");
-        assert_eq!(client.call("EXISTS other"), 0);
+        assert_eq!(client.lock_count(), 1);
         // The owner holds the lock, and not its connection.
         drop(client);
         server.client().release("job alice", token);
@@ -136,7 +136,7 @@ fn a_holder_whose_lease_ran_out_is_told_so_by_every_command() {
 }
 
 #[test]
-fn a_lease_is_not_cut_short_and_its_key_has_no_native_ttl() {
+fn a_lease_is_not_cut_short() {
     each_server(|_, mut client| {
         let sent = Instant::now();
         let (_, ttl, waited) = client.call("LOCK.ACQUIRE job alice TTL 300").grant();
@@ -144,7 +144,6 @@ fn a_lease_is_not_cut_short_and_its_key_has_no_native_ttl() {
             !client.call("LOCK.ACQUIRE job bob TTL 600000").is_nil()
         });
         assert!(sent.elapsed() >= Duration::from_millis((waited + ttl) as u64));
-        assert_eq!(client.call("PTTL job"), -1);
     });
 }
 
@@ -173,7 +172,6 @@ fn names_and_owners_are_bytes() {
                 .call([b"LOCK.ACQUIRE", name, &every_byte])
                 .token()
                 .to_string();
-            assert_eq!(client.call([b"EXISTS", name]), 1);
             let info = client.ok([b"LOCK.INFO", name]);
             assert_eq!(
                 info.field("holders").items()[0].field("owner").bytes(),
@@ -189,6 +187,7 @@ fn names_and_owners_are_bytes() {
                     > 0
             );
         }
+        assert_eq!(client.lock_count(), names.len() as i64);
         // A keyword is an ordinary name or owner where a name or an owner belongs.
         let token = client.take("TTL WAIT");
         client.release("TTL WAIT", token);
@@ -217,22 +216,6 @@ fn contending_clients_never_overlap_and_their_tokens_rise() {
             }
         });
         assert_eq!(server.info_int("fencepost_grants"), 800);
-        assert_eq!(server.call("DBSIZE"), 0);
-    });
-}
-
-#[test]
-fn a_native_ttl_on_the_key_does_not_pass_to_the_next_holder() {
-    each_flavor(|flavor| {
-        let server = Server::start(flavor);
-        let replica = server.replica();
-        let mut client = server.client();
-        let token = client.take("job alice");
-        client.ok("EXPIRE job 300");
-        let mut bob = server.waiter("job bob");
-        client.release("job alice", token);
-        assert!(bob.read().token() > token);
-        replica.catch_up(&server);
-        assert_eq!([server.call("TTL job"), replica.call("TTL job")], [-1, -1]);
+        assert_eq!(server.client().lock_count(), 0);
     });
 }

@@ -64,7 +64,7 @@ fn a_panic_in_a_command_or_a_callback_stops_grants_and_loses_no_data() {
     let panics = [
         ("NotifyKeyspaceEvent", "LOCK.MACQUIRE 2 a b carol"),
         ("Replicate", "LOCK.MACQUIRE 2 a b carol"),
-        ("ModuleTypeSetValue", "LOCK.ACQUIRE a carol"),
+        ("StringSet", "LOCK.ACQUIRE a carol MIRROR"),
         ("BlockClient", "LOCK.ACQUIRE one carol WAIT 60000"),
         ("CreateTimer", "PING"),
     ];
@@ -108,16 +108,18 @@ fn a_name_that_falls_free_after_a_panic_is_handed_to_nobody() {
     each_flavor(|flavor| {
         let server = Server::start(flavor);
         let mut client = server.client();
-        let token = client.take("job alice");
-        client.assert_refused("job bob QUEUE 600000");
-        without(&server, "NotifyKeyspaceEvent", || {
-            client.call("LOCK.ACQUIRE other carol").error("ERR")
+        let replies = without(&server, "StringSet", || {
+            client.pipeline([
+                "LOCK.ACQUIRE job alice TTL 500",
+                "LOCK.ACQUIRE job bob QUEUE 600000",
+                "LOCK.ACQUIRE other carol MIRROR",
+            ])
         });
+        replies[2].error("ERR");
         client
-            .call(format!("LOCK.RELEASE job alice {token}"))
+            .call(format!("LOCK.RELEASE job alice {}", replies[0].token()))
             .error("ERR");
-        client.ok("DEL job");
-        assert!(client.holders("job").is_empty());
+        eventually("the lease ends", || client.holders("job").is_empty());
         client
             .call("LOCK.ACQUIRE job bob QUEUE 600000")
             .error("ERR");
@@ -139,11 +141,11 @@ fn holders_keep_their_locks_through_a_switch_away_from_a_stopped_primary() {
 }
 
 #[test]
-fn a_replica_that_lost_a_grant_to_a_panic_does_not_free_it_after_a_restart_and_a_failover() {
+fn a_replica_that_panicked_at_a_grant_holds_its_name_back_after_a_restart_and_a_failover() {
     each_flavor(|flavor| {
         let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
         let (primary, replica) = (&pair.nodes[0], &pair.nodes[1]);
-        let holds = without(replica, "OpenKey", || Holds::take(primary, ""));
+        let holds = without(replica, "SignalModifiedKey", || Holds::take(primary, ""));
         await_panic(replica);
         pair.nodes[1].shutdown("SAVE");
         pair.rejoin(1, 0);

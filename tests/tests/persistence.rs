@@ -16,13 +16,6 @@ fn survives(args: &str, reload: impl Fn(&mut Server) + Sync) {
     });
 }
 
-fn rewrite_aof(server: &Server) {
-    server.ok("BGREWRITEAOF");
-    server.await_info("aof_rewrite_scheduled", 0);
-    server.await_info("aof_rewrite_in_progress", 0);
-    assert_eq!(server.info("aof_last_bgrewrite_status").unwrap(), "ok");
-}
-
 #[test]
 fn a_snapshot_at_shutdown() {
     survives("", |server| {
@@ -80,7 +73,7 @@ fn an_aof_rewritten_with_and_without_a_preamble() {
             |server| {
                 // The second round rewrites what the first one loaded.
                 for _ in 0..2 {
-                    rewrite_aof(server);
+                    server.rewrite_aof();
                     server.restart();
                 }
             },
@@ -89,11 +82,104 @@ fn an_aof_rewritten_with_and_without_a_preamble() {
 }
 
 #[test]
+fn an_aof_with_no_preamble_keeps_locks_and_data_in_their_own_databases() {
+    // The rewrite borrows the first free name of this form.
+    for names in [
+        &["job", "other"][..],
+        &["fencepost:0", "fencepost:1", "job"],
+    ] {
+        each_flavor(|flavor| {
+            let setup = Server::builder(flavor).args(AOF);
+            let mut server = setup.args("--aof-use-rdb-preamble no").start();
+            let mut client = server.client();
+            let mut tokens = Vec::new();
+            for db in [0, 3, 15] {
+                client.ok(format!("SELECT {db}"));
+                // Enough that some are written after the locks, whatever the order.
+                client.pipeline((0..100).map(|n| format!("SET filler:{n} {db}")));
+                for name in names {
+                    client.ok(format!("RPUSH {name} {db}"));
+                    tokens.push((db, name, client.take(&format!("{name} alice"))));
+                }
+            }
+            client.ok("SELECT 7");
+            let alone = client.take("job bob");
+            for _ in 0..2 {
+                server.rewrite_aof();
+                assert_eq!(server.call("DBSIZE"), 100 + names.len() as i64);
+                server.restart();
+            }
+
+            let mut client = server.client();
+            assert_eq!(client.lock_count(), tokens.len() as i64 + 1);
+            for (db, name, token) in tokens {
+                client.ok(format!("SELECT {db}"));
+                assert_eq!(client.call("DBSIZE"), 100 + names.len() as i64);
+                assert_eq!(client.call(["LPOP", name]).text(), db.to_string());
+                client.ok(["RPUSH", name, "again"]);
+                client.release(&format!("{name} alice"), token);
+            }
+            client.ok("SELECT 7");
+            assert_eq!(client.call("DBSIZE"), 0);
+            client.release("job bob", alone);
+        });
+    }
+}
+
+#[test]
+fn a_rewrite_follows_a_change_of_the_preamble_setting() {
+    for (before, after) in [("yes", "no"), ("no", "yes")] {
+        survives(
+            &format!("{AOF} --aof-use-rdb-preamble {before}"),
+            |server| {
+                let setting = format!("CONFIG SET aof-use-rdb-preamble {after}");
+                server.client().pipeline([&setting, "BGREWRITEAOF"]);
+                server.await_info("aof_rewrite_in_progress", 0);
+                server.restart();
+                assert_eq!(server.call("DBSIZE"), 0);
+            },
+        );
+    }
+}
+
+#[test]
+fn a_replicas_own_aof_has_the_locks_of_a_full_sync() {
+    each_flavor(|flavor| {
+        for preamble in ["yes", "no"] {
+            let primary = Server::start(flavor);
+            let scene = Scene::set(&primary);
+            let setup = Server::builder(flavor).args(AOF);
+            let mut replica = setup.arg("--aof-use-rdb-preamble").arg(preamble).start();
+            replica.follow(&primary);
+            replica.await_info("aof_rewrite_scheduled", 0);
+            replica.await_info("aof_rewrite_in_progress", 0);
+            replica.restart();
+            scene.assert_visible(&replica);
+            scene.assert_usable(&replica);
+        }
+    });
+}
+
+#[test]
+fn locks_alone_bring_on_a_periodic_snapshot() {
+    each_flavor(|flavor| {
+        let mut server = Server::start(flavor);
+        server.ok("SAVE");
+        let token = server.client().take("job alice");
+        assert!(server.info_int("rdb_changes_since_last_save") > 0);
+        server.ok(["CONFIG", "SET", "save", "1 1"]);
+        server.await_info("rdb_changes_since_last_save", 0);
+        server.restart();
+        server.client().release("job alice", token);
+    });
+}
+
+#[test]
 fn an_expiry_stays_in_the_past() {
     each_flavor(|flavor| {
         let mut server = Server::builder(flavor).args(AOF).start();
         let stale = server.client().take_and_lose("job", "alice");
-        eventually("the key is swept", || server.call("EXISTS job") == 0);
+        eventually("the lock is swept", || server.client().lock_count() == 0);
         server.restart();
         server
             .call(format!("LOCK.RENEW job alice {stale}"))
@@ -150,25 +236,22 @@ fn a_truncated_snapshot_is_refused_without_a_crash() {
 }
 
 #[test]
-fn dump_and_migrate_carry_a_lock_and_raise_the_token_floor() {
+fn a_snapshot_with_a_lock_in_a_missing_database_is_refused_with_the_cause() {
     each_flavor(|flavor| {
-        let (source, target) = (Server::start(flavor), Server::start(flavor));
-        let (mut from, mut to) = (source.client(), target.client());
-        let dumped = from.take("dumped alice");
-        let migrated = from.take("migrated alice SHARED");
+        let mut server = Server::start(flavor);
+        let scene = Scene::set(&server);
+        server.shutdown("SAVE");
+        let setup = server.setup.clone();
+        server.setup = setup.clone().args("--databases 5");
+        server.try_restart().expect_err("it has started");
+        let (log, cause) = (
+            server.log(),
+            "a lock in database 5, and this server has 5 databases",
+        );
+        assert!(log.contains(cause), "{log}");
 
-        let payload = from.ok("DUMP dumped");
-        to.ok([b"RESTORE".as_slice(), b"dumped", b"0", payload.bytes()]);
-        from.ok(format!(
-            "MIGRATE 127.0.0.1 {} migrated 0 40000",
-            target.port()
-        ));
-        assert!(from.holders("migrated").is_empty());
-
-        for (name, token) in [("dumped", dumped), ("migrated", migrated)] {
-            to.assert_refused(&format!("{name} bob"));
-            to.release(&format!("{name} alice"), token);
-            assert!(to.take(&format!("{name} bob")) > token);
-        }
+        server.setup = setup.args("--databases 6");
+        server.restart();
+        scene.assert_usable(&server);
     });
 }

@@ -220,6 +220,29 @@ fn a_move_that_is_undone_leaves_nothing_held_back() {
 }
 
 #[test]
+fn a_move_back_from_a_dir_that_is_gone_leaves_nothing_held_back() {
+    each_flavor(|flavor| {
+        for is_noticed in [false, true] {
+            let (other, setup) = (tempfile::tempdir().unwrap(), Server::builder(flavor));
+            let mut server = setup.args("--enable-protected-configs yes").start();
+            let holds = Holds::take(&server, "");
+            server.ok(["CONFIG", "SET", "dir", other.path().to_str().unwrap()]);
+            other.close().unwrap();
+            if is_noticed {
+                eventually("it notices", || {
+                    findings(&server).contains("cannot be kept")
+                });
+            }
+            server.ok(["CONFIG", "SET", "dir", server.dir().to_str().unwrap()]);
+            server.shutdown("SAVE");
+            server.restart();
+            assert_eq!(*server.ok("LOCK.RECOVERY STATUS").field("active"), 0);
+            holds.assert_carry_on(&server);
+        }
+    });
+}
+
+#[test]
 fn a_restart_in_a_dir_that_the_file_did_not_fit_into_frees_nothing() {
     each_flavor(|flavor| {
         let (full, setup) = (tempfile::tempdir().unwrap(), Server::builder(flavor));

@@ -1,6 +1,6 @@
 //! Replicas hold what their primary holds, and decide nothing until they are promoted.
 
-use fencepost_tests::{Scene, Server, each_flavor, eventually};
+use fencepost_tests::{Deployment, Link, Scene, Server, each_flavor, eventually, wait_for};
 
 fn assert_takes_over(mut primary: Server, replica: &Server, scene: &Scene) {
     replica.catch_up(&primary);
@@ -31,11 +31,48 @@ fn a_full_sync_replaces_the_replicas_own_locks() {
                 .arg(load)
                 .start();
             replica.client().take("plain stranger");
-            replica.client().take("deleted stranger");
+            replica.client().take("purged stranger");
             replica.follow(&primary);
             assert_takes_over(primary, &replica, &scene);
         });
     }
+}
+
+#[test]
+fn a_replica_that_fell_behind_serves_its_old_locks_until_it_swaps_in_the_new() {
+    each_flavor(|flavor| {
+        let setup = Server::builder(flavor).args(
+            "--repl-diskless-load swapdb --rdbcompression no --repl-backlog-size 16384 \
+             --fencepost.sync-replicas 0",
+        );
+        let mut pair = Deployment::pair(setup.clone(), setup);
+        let (primary, replica) = (&pair.nodes[0], &pair.nodes[1]);
+        let stale = primary.client().take("stale alice");
+        replica.catch_up(primary);
+        primary.feed.set(Link::Cut);
+        primary.await_info("connected_slaves", 0);
+        primary.client().release("stale alice", stale);
+        let scene = Scene::set(primary);
+        let filler = "x".repeat(20_000);
+        (primary.client()).pipeline((0..200).map(|n| format!("SET filler:{n} {filler}")));
+        primary.ok("CONFIG SET rdb-key-save-delay 10000");
+        replica.ok("CONFIG SET loading-process-events-interval-bytes 1024");
+        primary.feed.set(Link::Open);
+
+        let mut client = replica.client();
+        let holders = wait_for("the replica is loading", || {
+            let replies = client.pipeline(["MULTI", "INFO persistence", "LOCK.INFO stale", "EXEC"]);
+            let [info, lock] = replies[3].items() else {
+                panic!("{replies:?}");
+            };
+            (info.text().contains("async_loading:1")).then(|| lock.field("holders").column("owner"))
+        });
+        assert_eq!(holders, ["alice"]);
+        pair.settle();
+        pair.fail_over(0, 1);
+        scene.assert_visible(&pair.nodes[1]);
+        scene.assert_usable(&pair.nodes[1]);
+    });
 }
 
 #[test]
@@ -100,11 +137,11 @@ fn what_the_timer_decides_reaches_the_replica() {
         client.take("job bob WAIT 600000");
         replica.catch_up(&primary);
         assert_eq!(replica.client().holders("job"), ["bob"]);
-        eventually("the replica drops the key", || {
-            replica.call("EXISTS abandoned") == 0
+        eventually("the replica drops the lock", || {
+            replica.client().lock_count() == 1
         });
 
-        client.ok("FLUSHALL");
+        client.ok("LOCK.PURGE *");
         replica.catch_up(&primary);
         assert_eq!(replica.info_int("fencepost_locks"), 0);
     });

@@ -196,8 +196,8 @@ fn refusals_come_at_once_with_the_servers_code() {
         error.code().map(str::to_owned)
     };
     let owner = client.owner("test");
-    server.ok("SET text plain");
-    assert_eq!(code(&owner, Request::new("text")).unwrap(), "WRONGTYPE");
+    server.ok("ACL SETUSER default resetkeys ~job ~x ~y");
+    assert_eq!(code(&owner, Request::new("forbidden")).unwrap(), "NOPERM");
     assert_eq!(code(&owner, job(0)).unwrap(), "ERR");
     assert_eq!(code(&owner, Request::all([""; 0])), None);
 
@@ -258,8 +258,7 @@ fn a_release_follows_a_lock_whose_slot_is_half_moved() {
     let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
     let guard = take(&connect(source.port()), &Request::new("{b}").ttl(LONG));
     source.begin_move(source.slot("{b}"), target);
-    source.migrate(&["{b}"], target);
-    assert_eq!(target.info_int("fencepost_locks"), 1);
     guard.release().unwrap();
+    assert_eq!(target.info_int("fencepost_releases"), 1);
     assert_eq!(target.info_int("fencepost_locks"), 0);
 }

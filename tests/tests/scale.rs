@@ -27,8 +27,7 @@ fn for_every_name(
 }
 
 fn assert_nothing_is_left(client: &mut Client, memory_before: i64) {
-    eventually("every key is gone", || client.call("DBSIZE") == 0);
-    assert_eq!(client.info_int("fencepost_locks"), 0);
+    eventually("every lock is gone", || client.lock_count() == 0);
     eventually("the memory is returned", || {
         client.info_int("used_memory") < memory_before + SLACK_BYTES
     });

@@ -10,7 +10,7 @@ use rand::prelude::*;
 fn a_set_is_granted_whole_under_one_token() {
     each_server(|_, mut client| {
         let token = client.take_set("4 z x y x alice");
-        assert_eq!(client.call("DBSIZE"), 3);
+        assert_eq!(client.lock_count(), 3);
         assert!(
             client
                 .call(format!("LOCK.MRENEW 3 x y z alice {token} TTL 900000"))
@@ -25,7 +25,7 @@ fn a_set_is_granted_whole_under_one_token() {
             client.call(format!("LOCK.MRELEASE 4 y y z x alice {token}")),
             1
         );
-        assert_eq!(client.call("DBSIZE"), 0);
+        assert_eq!(client.lock_count(), 0);
     });
 }
 
@@ -41,7 +41,7 @@ fn the_largest_set_is_handed_on_whole() {
             1
         );
         let token = bob.read().token();
-        assert_eq!(client.call("DBSIZE"), 1024);
+        assert_eq!(client.lock_count(), 1024);
         assert_eq!(
             bob.call(format!("LOCK.MRELEASE 1024 {forward} bob {token}")),
             1
@@ -58,7 +58,7 @@ fn a_set_that_is_refused_or_gives_up_leaves_nothing() {
                 client.call(format!("LOCK.MACQUIRE 3 x y z alice {options}")),
                 Reply::Nil
             );
-            assert_eq!(client.call("DBSIZE"), 1);
+            assert_eq!(client.lock_count(), 1);
             assert_eq!(client.info_int("fencepost_waiters"), 0);
         }
     });
@@ -123,7 +123,7 @@ fn a_set_that_lost_a_member_renews_nothing_and_releases_the_rest() {
         client
             .call(format!("LOCK.MRELEASE 3 x y z alice {token}"))
             .assert_not_held("revoked");
-        assert_eq!(client.call("EXISTS x z"), 0);
+        assert_eq!(client.lock_count(), 1);
         assert_eq!(client.holders("y"), ["bob"]);
     });
 }
@@ -168,7 +168,7 @@ fn a_set_may_not_overlap_its_owners_other_holds() {
                 "{request}"
             );
         }
-        assert_eq!(client.call("DBSIZE"), 4);
+        assert_eq!(client.lock_count(), 4);
     });
 }
 
@@ -217,34 +217,6 @@ fn callers_that_ask_for_overlapping_sets_in_any_order_all_finish() {
                 });
             }
         });
-        assert_eq!(server.call("DBSIZE"), 0);
-    });
-}
-
-#[test]
-fn a_set_with_an_overwritten_member_releases_the_rest() {
-    each_server(|_, mut client| {
-        let token = client.take_set("3 x y z alice");
-        client.ok("SET y data");
-        client
-            .call(format!("LOCK.RENEW y alice {token}"))
-            .error("NOTHELD");
-        client
-            .call(format!("LOCK.MRELEASE 3 x y z alice {token}"))
-            .error("NOTHELD");
-        assert_eq!(client.call("EXISTS x z"), 0);
-        assert_eq!(client.call("GET y"), "data");
-    });
-}
-
-#[test]
-fn handing_a_set_a_deleted_name_does_not_revive_its_holders() {
-    each_server(|server, mut client| {
-        let blocker = client.take("x holder");
-        client.take("y reader SHARED");
-        let mut set = server.set_waiter("2 x y alice SHARED");
-        client.pipeline(["DEL y", &format!("LOCK.RELEASE x holder {blocker}")]);
-        assert!(set.read().token() > blocker);
-        assert_eq!(client.holders("y"), ["alice"]);
+        assert_eq!(server.client().lock_count(), 0);
     });
 }

@@ -145,6 +145,6 @@ fn the_largest_semaphore_fills_and_drains() {
             .enumerate()
             .map(|(n, grant)| format!("LOCK.RELEASE pool {n} {}", grant.token()));
         assert!(client.pipeline(releases).iter().all(|reply| *reply == 1));
-        assert_eq!(client.call("EXISTS pool"), 0);
+        assert_eq!(client.lock_count(), 0);
     });
 }

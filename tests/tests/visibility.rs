@@ -224,7 +224,7 @@ fn info_counts_events_and_measures_waits_and_holds() {
         let section = client.ok("INFO fencepost").text();
         for line in
             "locks:1 waiters:1 grants:4 renewals:1 releases:1 expiries:1 revocations:1 timeouts:1 \
-                     deadlocks:0 denials:0 faults:0 unconfirmed:0 evictions:0 policy:none"
+                     deadlocks:0 denials:0 faults:0 unconfirmed:0 policy:none"
                 .split(' ')
         {
             assert!(

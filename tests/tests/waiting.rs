@@ -21,7 +21,7 @@ fn waiters_are_served_in_arrival_order_whatever_their_priority() {
             waiter.release(&format!("job {owner}"), token);
             last = token;
         }
-        assert_eq!(client.call("DBSIZE"), 0);
+        assert_eq!(client.lock_count(), 0);
     });
 }
 
@@ -50,7 +50,7 @@ fn a_wait_that_runs_out_answers_nil_and_leaves_no_place() {
         assert!(sent.elapsed() >= Duration::from_millis(149));
         assert_eq!(client.info_int("fencepost_timeouts"), 1);
         client.release("job alice", token);
-        assert_eq!(client.call("EXISTS job"), 0);
+        assert_eq!(client.lock_count(), 0);
     });
 }
 
@@ -97,39 +97,14 @@ fn dead_waiters_delay_nobody_and_are_forgotten() {
 #[test]
 fn on_an_idle_server_every_end_of_a_hold_wakes_the_waiter() {
     each_server(|server, mut client| {
-        for ending in [
-            "LOCK.RELEASE job alice TOKEN",
-            "LOCK.REVOKE job TOKEN",
-            "DEL job",
-            "UNLINK job",
-            "PEXPIRE job 1",
-            "FLUSHDB",
-            "FLUSHALL",
-            "FLUSHALL ASYNC",
-        ] {
+        for ending in ["LOCK.RELEASE job alice TOKEN", "LOCK.REVOKE job TOKEN"] {
             let token = client.take("job alice");
             let mut bob = server.waiter("job bob");
             client.ok(ending.replace("TOKEN", &token.to_string()));
             let next = bob.read().token();
             assert!(next > token, "{ending}");
-            assert_eq!(client.call("TYPE job"), "fencepost", "{ending}");
             bob.release("job bob", next);
         }
-    });
-}
-
-#[test]
-fn a_malformed_command_that_finds_the_key_expired_still_wakes_the_waiter() {
-    each_server(|server, mut client| {
-        client.ok("DEBUG SET-ACTIVE-EXPIRE 0");
-        let token = client.take("job alice");
-        let mut bob = server.waiter("job bob");
-        client.ok("PEXPIRE job 1");
-        eventually("the waiter is granted", || {
-            client.call("LOCK.RELEASE job alice x").error("ERR");
-            bob.has_reply()
-        });
-        assert!(bob.read().token() > token);
     });
 }
 
@@ -151,18 +126,6 @@ fn on_an_idle_server_expiry_passes_the_lock_down_the_queue() {
             assert!(released.elapsed() >= Duration::from_millis(99) * earlier_leases);
             last = token;
         }
-    });
-}
-
-#[test]
-fn a_waiter_is_answered_when_the_lock_is_overwritten() {
-    each_server(|server, mut client| {
-        client.take("job alice");
-        let mut bob = server.waiter("job bob");
-        client.ok("SET job data");
-        bob.read().error("WRONGTYPE");
-        assert_eq!(client.call("GET job"), "data");
-        assert_eq!(client.info_int("fencepost_waiters"), 0);
     });
 }
 
@@ -256,15 +219,13 @@ fn a_full_server_refuses_new_waiters_and_nothing_else() {
 }
 
 #[test]
-fn deleting_a_lock_is_no_way_past_its_queue() {
+fn revoking_a_lock_is_no_way_past_its_queue() {
     each_server(|server, mut client| {
-        for deletion in ["DEL job", "FLUSHALL", "RENAME job leftover"] {
-            client.take("job alice");
-            let mut bob = server.waiter("job bob");
-            let replies = client.pipeline(["MULTI", deletion, "LOCK.ACQUIRE job carol", "EXEC"]);
-            assert_eq!(replies[3].items()[1], Reply::Nil, "{deletion}");
-            client.release("job bob", bob.read().token());
-        }
+        let revoke = format!("LOCK.REVOKE job {}", client.take("job alice"));
+        let mut bob = server.waiter("job bob");
+        let replies = client.pipeline(["MULTI", &revoke, "LOCK.ACQUIRE job carol", "EXEC"]);
+        assert_eq!(replies[3].items(), [Reply::Int(1), Reply::Nil]);
+        client.release("job bob", bob.read().token());
     });
 }
 

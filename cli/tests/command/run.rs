@@ -86,7 +86,7 @@ fn readers_and_permits_run_together() {
 #[test]
 fn failures_have_their_own_codes_and_leave_no_lock() {
     let server = Server::start(Flavor::Redis88);
-    server.ok("SET text plain");
+    server.ok("ACL SETUSER default resetkeys ~job");
     for (line, code, complaint) in [
         (
             "run job -- /no/such/program",
@@ -94,7 +94,7 @@ fn failures_have_their_own_codes_and_leave_no_lock() {
             "cannot run /no/such/program",
         ),
         ("run job -- /", 126, "cannot run /"),
-        ("run text -- true", 125, "WRONGTYPE"),
+        ("run forbidden -- true", 125, "NOPERM"),
         ("run --ttl 2d job -- true", 125, "ERR"),
         ("run --ttl 0s job -- true", 2, "from 1ms"),
         ("run --ttl 30 job -- true", 2, "unit"),
@@ -188,7 +188,7 @@ fn a_loss_that_only_the_release_finds_is_still_a_loss() {
     let server = Server::start(Flavor::Redis88);
     let mut wrapper = Running::start(&mut run(&server.url(), "--ttl 1h job", "echo; cat"));
     wrapper.line();
-    server.ok("DEL job");
+    server.ok("LOCK.PURGE job");
     wrapper.finish().expect(76, "lost job");
 }
 

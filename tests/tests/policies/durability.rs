@@ -23,14 +23,6 @@ fn assert_restored(server: &Server, ids: &[String; 3]) {
     assert_eq!(default_ttl(server), 50_000);
 }
 
-fn rewrite_aof(server: &Server) {
-    let done = server.info_int("aof_rewrites");
-    server.ok("BGREWRITEAOF");
-    eventually("the rewrite ends", || {
-        server.info_int("aof_rewrites") > done && server.info_int("aof_rewrite_in_progress") == 0
-    });
-}
-
 #[test]
 fn every_slot_survives_a_snapshot() {
     each_flavor(|flavor| {
@@ -52,7 +44,7 @@ fn every_slot_survives_the_aof_with_and_without_a_rewrite() {
             let mut server = Server::builder(flavor).args(&args).start();
             let ids = fill_slots(&server);
             if rewrite {
-                rewrite_aof(&server);
+                server.rewrite_aof();
             }
             server.shutdown("NOSAVE");
             server.restart();
@@ -66,7 +58,7 @@ fn an_unload_survives_too() {
     each_flavor(|flavor| {
         let mut server = Server::builder(flavor).args("--appendonly yes").start();
         let id = server.ok(load("", granting(50_000))).text();
-        rewrite_aof(&server);
+        server.rewrite_aof();
         server.ok("LOCK.POLICY UNLOAD");
         server.shutdown("NOSAVE");
         server.restart();
