@@ -34,7 +34,7 @@ impl Occupants {
     pub fn load(&self) -> Load {
         Load {
             count: self.count,
-            strictest: *self.by_limit.keys().next().unwrap_or(&Limit::SHARED),
+            strictest: *self.by_limit.keys().next().unwrap_or(&Limit::Shared),
         }
     }
 }
@@ -49,7 +49,7 @@ pub struct Load {
 impl Load {
     pub const NONE: Self = Self {
         count: 0,
-        strictest: Limit::SHARED,
+        strictest: Limit::Shared,
     };
 
     #[inline]
@@ -71,7 +71,7 @@ impl Load {
     /// The one rule of exclusion: one more holder passes neither its own limit nor another's.
     #[inline]
     pub fn admits(self, limit: Limit) -> bool {
-        self.count < self.strictest.min(limit).0 as usize
+        self.count < self.strictest.most().min(limit.most()) as usize
     }
 }
 

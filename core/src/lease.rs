@@ -10,22 +10,46 @@ pub struct Lease {
     pub deadline: Instant,
     /// What a renewal without `TTL` asks for.
     pub ttl: Millis,
-    /// Counts changes, so that recovery can tell a stale copy of this lease from a current one.
-    pub revision: u16,
+    pub revision: Revision,
     pub limit: Limit,
     pub terms: Terms,
     /// A plain key of its name shows it to clients that lock with `SET NX`.
     pub is_mirrored: bool,
 }
 
-/// The revision of a lease that was loaded from stale data. No renewal reaches it.
-const DOUBTED: u16 = u16::MAX;
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Revision {
+    /// Counts changes, so that recovery can tell a stale copy of this lease from a current one.
+    Sound(u16),
+    /// It was loaded from stale data.
+    Doubted,
+}
+
+impl Revision {
+    pub const FIRST: Self = Self::Sound(0);
+
+    #[inline]
+    pub fn from_stored(stored: u16) -> Self {
+        match stored {
+            u16::MAX => Self::Doubted,
+            count => Self::Sound(count),
+        }
+    }
+
+    #[inline]
+    pub fn stored(self) -> u16 {
+        match self {
+            Self::Sound(count) => count,
+            Self::Doubted => u16::MAX,
+        }
+    }
+}
 
 impl Lease {
     /// Whether its owner may still rely on it.
     #[inline]
     pub fn is_live(&self, now: Instant) -> bool {
-        now < self.deadline && self.limit != Limit::CLOSED
+        now < self.deadline && self.limit != Limit::Closed
     }
 
     /// No renewal reaches beyond this.
@@ -39,7 +63,7 @@ impl Lease {
     pub fn until(self, deadline: Instant) -> Self {
         Self {
             deadline,
-            revision: self.revision.wrapping_add(1) % DOUBTED,
+            revision: Revision::Sound(self.revision.stored().wrapping_add(1) % u16::MAX),
             ..self
         }
     }
@@ -48,20 +72,20 @@ impl Lease {
     pub fn doubted(self, deadline: Instant) -> Self {
         Self {
             deadline,
-            revision: DOUBTED,
+            revision: Revision::Doubted,
             ..self
         }
     }
 
     #[inline]
     pub fn is_doubted(&self) -> bool {
-        self.revision == DOUBTED
+        self.revision == Revision::Doubted
     }
 
     /// When the name is free again if the lease is left to run out. No other ending is later.
     #[inline]
     pub fn reopens(&self) -> Instant {
-        if self.limit == Limit::CLOSED {
+        if self.limit == Limit::Closed {
             return self.deadline;
         }
         (self.granted + self.terms.hold_min).max(self.deadline + self.terms.expiry_delay)
@@ -71,13 +95,13 @@ impl Lease {
     #[inline]
     pub fn closure(&self, now: Instant, ending: Ending) -> Option<Self> {
         let reopens = match ending {
-            _ if self.limit == Limit::CLOSED || self.terms == Terms::default() => return None,
+            _ if self.limit == Limit::Closed || self.terms == Terms::default() => return None,
             Ending::Released => self.granted + self.terms.hold_min,
             Ending::Expired => self.reopens(),
             Ending::Revoked | Ending::Withdrawn => return None,
         };
         (now < reopens).then(|| Self {
-            limit: Limit::CLOSED,
+            limit: Limit::Closed,
             ..self.until(reopens)
         })
     }

@@ -26,7 +26,7 @@ mod types;
 mod waiting;
 
 pub use engine::{Acquired, Engine, Next, Patience, Request, Revocation, Settings};
-pub use lease::{Hold, Lease};
+pub use lease::{Hold, Lease, Revision};
 pub use outside::{Admission, Answer, Caller, Change, Grant, Outside};
 pub use pattern::Pattern;
 pub use refusal::{Loss, Refusal};

@@ -9,7 +9,7 @@ use thiserror::Error;
 use crate::bounds::{OWNER_BYTES, TOKENS};
 use crate::holders::Load;
 use crate::policy::{Ending, Terms};
-use crate::{Change, Clocks, Hold, Instant, Lease, Limit, Millis, Owner, Token};
+use crate::{Change, Clocks, Hold, Instant, Lease, Limit, Millis, Owner, Revision, Token};
 
 const VERSION: u8 = 1;
 
@@ -186,7 +186,7 @@ pub fn read_copy(bytes: &[u8], clocks: Clocks) -> Result<Vec<Step<'_>>, Damage> 
     let mut load = Load::NONE;
     for step in holds {
         match step {
-            Step::Put(hold) if hold.lease.limit == Limit::CLOSED => {}
+            Step::Put(hold) if hold.lease.limit == Limit::Closed => {}
             Step::Put(hold) if load.admits(hold.lease.limit) => {
                 load = load.and(Load::one(hold.lease.limit));
             }
@@ -204,7 +204,7 @@ impl<'a> StoredHold<'a> {
             left_us: lease.deadline.micros_since(now),
             held_us: now.micros_since(lease.granted),
             ttl: lease.ttl,
-            revision: lease.revision,
+            revision: lease.revision.stored(),
             limit: lease.limit,
             terms: lease.terms,
         }
@@ -226,7 +226,7 @@ impl<'a> StoredHold<'a> {
                 granted: Instant(deadline.0.saturating_sub(length_us)),
                 deadline,
                 ttl: self.ttl,
-                revision: self.revision,
+                revision: Revision::from_stored(self.revision),
                 limit: self.limit,
                 terms: self.terms,
                 is_mirrored,

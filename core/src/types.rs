@@ -70,28 +70,58 @@ impl Sub for Instant {
 )]
 pub struct Token(pub u64);
 
-/// How many holders a request will share a name with, itself included.
+/// How many holders a request will share a name with, itself included. The strictest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Limit(pub u32);
+#[serde(from = "u32", into = "u32")]
+pub enum Limit {
+    /// Of a hold that has ended, but keeps everyone out for a while longer.
+    Closed,
+    Holders(u32),
+    Shared,
+}
 
 impl Limit {
-    /// Marks a hold that has ended but keeps everyone out for a while longer.
-    pub const CLOSED: Self = Self(0);
-    pub const EXCLUSIVE: Self = Self(1);
-    pub const SHARED: Self = Self(u32::MAX);
+    pub const EXCLUSIVE: Self = Self::Holders(1);
+
+    /// It is stored, and shown to a policy, as this.
+    #[inline]
+    pub const fn most(self) -> u32 {
+        match self {
+            Self::Closed => 0,
+            Self::Holders(count) => count,
+            Self::Shared => u32::MAX,
+        }
+    }
 
     pub fn is_valid(self) -> bool {
-        self.0 <= bounds::PERMITS || self == Self::SHARED
+        self.most() <= bounds::PERMITS || self == Self::Shared
+    }
+}
+
+impl From<u32> for Limit {
+    #[inline]
+    fn from(most: u32) -> Self {
+        match most {
+            0 => Self::Closed,
+            u32::MAX => Self::Shared,
+            count => Self::Holders(count),
+        }
+    }
+}
+
+impl From<Limit> for u32 {
+    fn from(limit: Limit) -> Self {
+        limit.most()
     }
 }
 
 impl std::fmt::Display for Limit {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match *self {
-            Self::CLOSED => f.write_str("closed"),
+            Self::Closed => f.write_str("closed"),
             Self::EXCLUSIVE => f.write_str("exclusive"),
-            Self::SHARED => f.write_str("shared"),
-            Self(permits) => write!(f, "limit {permits}"),
+            Self::Holders(count) => write!(f, "limit {count}"),
+            Self::Shared => f.write_str("shared"),
         }
     }
 }

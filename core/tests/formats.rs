@@ -18,8 +18,8 @@ const HOLD: Hold<'_> = Hold {
         granted: Instant(START.0 - 5),
         deadline: Instant(START.0 + 60_000_000),
         ttl: Millis(100),
-        revision: 2,
-        limit: Limit(3),
+        revision: Revision::Sound(2),
+        limit: Limit::Holders(3),
         terms: Terms {
             hold_max: Millis(4),
             hold_min: Millis(5),
@@ -152,8 +152,8 @@ fn a_grant_in_a_log_ends_what_it_conflicts_with() {
     for (owner, token, limit) in [(b"a", 1, 1), (b"b", 2, 2), (b"c", 3, 2), (b"c", 3, 2)] {
         let lease = Lease {
             token: Token(token),
-            limit: Limit(limit),
-            revision: 0,
+            limit: Limit::from(limit),
+            revision: Revision::FIRST,
             ..HOLD.lease
         };
         engine.apply(

@@ -99,9 +99,9 @@ impl Table {
                     ttl: ttl.or(Some(Millis(100))),
                     patience: wait.or(queue).unwrap_or(Patience::Try),
                     limit: if words.contains(&"shared") {
-                        Limit::SHARED
+                        Limit::Shared
                     } else {
-                        Limit(option("limit=").unwrap_or(1))
+                        Limit::from(option("limit=").unwrap_or(1))
                     },
                     priority: option("priority=").unwrap_or(0) as i32,
                     mirrors: words.contains(&"mirror"),

@@ -65,7 +65,7 @@ impl Server {
             panic!("the names are not free");
         };
         for reader in 0..readers {
-            self.ask(names, &format!("reader:{reader}"), Limit::SHARED, WAIT)
+            self.ask(names, &format!("reader:{reader}"), Limit::Shared, WAIT)
                 .unwrap();
         }
         self.out.records.clear();
@@ -123,7 +123,7 @@ fn a_release_that_lets_many_in_hands_on_a_little_at_a_time_and_in_order() {
         assert!(server.out.records.len() < STEP_WORK + size);
         server.out.records.clear();
 
-        let barged = server.ask(&names[..1], "late", Limit::SHARED, Patience::Try);
+        let barged = server.ask(&names[..1], "late", Limit::Shared, Patience::Try);
         assert_eq!(barged, Ok(Acquired::NotGranted));
         assert!(server.most_changes_in_a_step() < STEP_WORK + size);
         let answers = server.out.answers.iter();
@@ -138,7 +138,7 @@ fn shared_leases_on_a_sets_names_expire_a_little_at_a_time() {
     let (mut server, names) = (Server::new(), names(SET_NAMES));
     for reader in 0..50 {
         server
-            .ask(&names, &format!("reader:{reader}"), Limit::SHARED, WAIT)
+            .ask(&names, &format!("reader:{reader}"), Limit::Shared, WAIT)
             .unwrap();
     }
     server.out = Effects::at(START + LONG);
@@ -200,10 +200,10 @@ fn waiters_are_bounded_by_the_names_that_they_await() {
     let (mut server, names) = (Server::new(), names(SET_NAMES));
     server.engine.settings.max_waiters = 2 * SET_NAMES + 1;
     server.queue_readers(&names, 2);
-    let full = server.ask(&names[..2], "two", Limit::SHARED, WAIT);
+    let full = server.ask(&names[..2], "two", Limit::Shared, WAIT);
     assert!(matches!(full, Err(Refusal::QueueFull(_))));
     assert!(matches!(
-        server.ask(&names[..1], "one", Limit::SHARED, WAIT),
+        server.ask(&names[..1], "one", Limit::Shared, WAIT),
         Ok(Acquired::Waiting(_))
     ));
 }
@@ -248,7 +248,7 @@ fn a_page_of_shared_names_stops_at_its_count() {
     let (mut server, names) = (Server::new(), names(20_000));
     for name in names.chunks(1) {
         for owner in ["first", "second"] {
-            (server.ask(name, owner, Limit::SHARED, Patience::Try)).unwrap();
+            (server.ask(name, owner, Limit::Shared, Patience::Try)).unwrap();
         }
     }
     let (mut next, mut seen) = (Some(Cursor::default()), Vec::new());
@@ -270,7 +270,7 @@ fn ending_recovery_revokes_many_holders_a_little_at_a_time() {
     crashed.queue_readers(&names, 0);
     for reader in 0..5000 {
         server
-            .ask(&names, &format!("reader:{reader}"), Limit::SHARED, WAIT)
+            .ask(&names, &format!("reader:{reader}"), Limit::Shared, WAIT)
             .unwrap();
     }
     let evidence = Evidence::read(&crashed.engine.ledger().bytes(), BOOT, clocks(START), LONG);
@@ -302,7 +302,7 @@ fn a_purge_ends_many_locks_and_waits_a_little_at_a_time() {
 fn a_listing_has_each_lasting_lock_once_however_the_table_changes_meanwhile() {
     let (mut server, lasting) = (Server::new(), names(20_000));
     for name in lasting.chunks(1) {
-        server.ask(name, "first", Limit::SHARED, WAIT).unwrap();
+        server.ask(name, "first", Limit::Shared, WAIT).unwrap();
     }
     let (all, mut cursor, mut listed) =
         (Pattern::new(b"name:*"), Some(Cursor::default()), Vec::new());
@@ -325,7 +325,7 @@ fn a_listing_has_each_lasting_lock_once_however_the_table_changes_meanwhile() {
                 _ = server.ask(
                     &lasting[page % lasting.len()..][..1],
                     "second",
-                    Limit::SHARED,
+                    Limit::Shared,
                     WAIT,
                 )
             }

@@ -66,11 +66,11 @@ fn parse<'a>(words: &[&'a [u8]], setting: Setting) -> Result<Case<'a>> {
             "TTL" => facts.requested_ttl = Some(Millis(number(1, setting.max_ttl.0)? as u32)),
             "WAIT" => facts.wait = Millis(number(0, u32::MAX)? as u32),
             "HELD" => facts.held = Millis(number(0, u32::MAX)? as u32),
-            "LIMIT" => facts.limit = Limit(number(1, bounds::PERMITS)? as u32),
+            "LIMIT" => facts.limit = Limit::from(number(1, bounds::PERMITS)? as u32),
             "HOLDERS" => facts.holders = number(0, u32::MAX)? as u32,
             "WAITERS" => facts.waiters = number(0, u32::MAX)? as u32,
             "PRIORITY" => facts.priority = number(i32::MIN.into(), i32::MAX as u32)? as i32,
-            "SHARED" => facts.limit = Limit::SHARED,
+            "SHARED" => facts.limit = Limit::Shared,
             "EXPIRED" => ending = Some(Ending::Expired),
             "REVOKED" => ending = Some(Ending::Revoked),
             "HOLDING" => {
@@ -91,7 +91,7 @@ fn parse<'a>(words: &[&'a [u8]], setting: Setting) -> Result<Case<'a>> {
     };
     ensure!(holding.is_none(), "HOLDING goes with NEST");
     ensure!(ending.is_none(), "EXPIRED and REVOKED go with END");
-    let blocked = facts.waiters > 0 || facts.holders >= facts.limit.0;
+    let blocked = facts.waiters > 0 || facts.holders >= facts.limit.most();
     facts.will_wait = question == Question::Queue || blocked && facts.wait > Millis::ZERO;
     Ok(Case { question, facts })
 }

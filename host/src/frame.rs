@@ -16,7 +16,7 @@ pub(crate) fn write(frame: &mut Frame, facts: &Facts<'_>) {
     frame.wait_ms = facts.wait.0;
     frame.held_ms = facts.held.0;
     frame.priority = facts.priority;
-    frame.limit = facts.limit.0;
+    frame.limit = facts.limit.most();
     frame.holders = facts.holders;
     frame.waiters = facts.waiters;
     frame.will_wait = facts.will_wait.into();

@@ -12,7 +12,7 @@
 #define FENCEPOST_LIMIT_SHARED 4294967295u // The `limit` of a `SHARED` request.
 #define FENCEPOST_ENDING_RELEASED 1u // The holder released the lock.
 #define FENCEPOST_ENDING_EXPIRED 2u // The lease ran out.
-#define FENCEPOST_ENDING_REVOKED 3u // An operator revoked the grant, or deleted the key.
+#define FENCEPOST_ENDING_REVOKED 3u // An operator revoked the grant.
 #define FENCEPOST_ENDING_WITHDRAWN 4u // Replicas did not confirm the grant, and nobody was told of it.
 #define FENCEPOST_REFUSAL_DENIED 0u // The client gets `POLICYDENIED`.
 #define FENCEPOST_REFUSAL_QUEUE_FULL 1u // The client gets `QUEUEFULL`.

@@ -8,7 +8,8 @@ use crate::policy::{Ending, Facts, Objection, Policy, Terms};
 use crate::table::HashedKey;
 use crate::waiting::{Decision, Place, State, Waiter};
 use crate::{
-    Answer, Change, Grant, Hold, Instant, Lease, Limit, Millis, Outside, Owner, Refusal, WaiterId,
+    Answer, Change, Grant, Hold, Instant, Lease, Limit, Millis, Outside, Owner, Refusal, Revision,
+    WaiterId,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -161,7 +162,7 @@ impl<P: Policy> Engine<P> {
                 granted: now,
                 deadline: now + ttl,
                 ttl,
-                revision: 0,
+                revision: Revision::FIRST,
                 limit: decision.limit,
                 terms,
                 is_mirrored: decision.mirrors,

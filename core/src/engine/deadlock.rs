@@ -207,7 +207,7 @@ impl<P: Policy> Engine<P> {
         // It takes as many stuck holders as the strictest limit to keep anybody out, so a few free
         // ones settle it for a full semaphore.
         let (load, owners) = (lock.load(), self.waiting.owners());
-        let needed = load.strictest.min(queue.strictest()).0 as usize;
+        let needed = load.strictest.min(queue.strictest()).most() as usize;
         let free = lock
             .holds()
             .take(HOLDERS_PER_STEP)

@@ -164,7 +164,7 @@ impl<P: Policy> Engine<P> {
         let ahead = self.waiting.queue(key)?.just_ahead_of(waiter.place);
         let blocker = if self.recovery.closed_until(now, &hashed).is_some() {
             Blocker::Recovery
-        } else if load.strictest == Limit::CLOSED {
+        } else if load.strictest == Limit::Closed {
             Blocker::Closed
         } else if !load.admits(waiter.decision.limit) {
             Blocker::Holder(self.holds(key).next()?.owner)

@@ -58,7 +58,7 @@ impl<P: Policy> Engine<P> {
         let trusted: Vec<Limit> = (leases().filter(|lease| self.is_trusted(now, hashed, lease)))
             .map(|lease| lease.limit)
             .collect();
-        let fits = |limit: &Limit| trusted.len() <= limit.0 as usize;
+        let fits = |limit: &Limit| trusted.len() <= limit.most() as usize;
         assert!(trusted.iter().all(fits), "{lock:?} has too many holders");
         assert!(
             self.table.next_sweep(hashed) <= lock.first_deadline().max(Instant(now.0 + 1)),

@@ -152,7 +152,7 @@ impl<P: Policy> Engine<P> {
         ending: Ending,
         out: &mut impl Outside,
     ) {
-        let was_open = hold.lease.limit != Limit::CLOSED;
+        let was_open = hold.lease.limit != Limit::Closed;
         let change = match hold.lease.closure(now, ending) {
             Some(lease) => {
                 self.replace_lease(hashed, hold, lease);

@@ -4,7 +4,7 @@ use super::{Engine, HoldBuf};
 use crate::policy::Policy;
 use crate::record::Step;
 use crate::table::{HashedKey, Lock};
-use crate::{Clocks, Hold, Instant, Key, KeyBuf, Token};
+use crate::{Clocks, Hold, Instant, Key, KeyBuf, Revision, Token};
 
 impl<P: Policy> Engine<P> {
     /// Applies what a primary, a file or another node decided. It runs no hook and checks no limit.
@@ -49,7 +49,8 @@ impl<P: Policy> Engine<P> {
     /// otherwise, since there a `DEL` or a flush ended a lock.
     fn make_room(&mut self, hashed: &HashedKey<'_>, Hold { lease, .. }: Hold<'_>) {
         let in_its_way = |lock: Lock<'_>| {
-            let is_new = lease.revision == 0 && lock.with_token(lease.token).is_none();
+            let is_new =
+                lease.revision == Revision::FIRST && lock.with_token(lease.token).is_none();
             let oldest = lock.holds().next()?.lease.token;
             (is_new && oldest < lease.token && !lock.load().admits(lease.limit)).then_some(oldest)
         };

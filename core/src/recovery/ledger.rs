@@ -350,5 +350,5 @@ fn millis(instant: Instant) -> u64 {
 
 #[inline]
 fn fingerprint(hashed: &HashedKey<'_>, lease: &Lease) -> u64 {
-    mix(mix(lease.token.0 ^ hashed.stable_hash) ^ u64::from(lease.revision)) & VALUE_MASK
+    mix(mix(lease.token.0 ^ hashed.stable_hash) ^ u64::from(lease.revision.stored())) & VALUE_MASK
 }

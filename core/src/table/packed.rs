@@ -4,7 +4,7 @@
 use bytemuck::{Pod, Zeroable, bytes_of, pod_read_unaligned};
 
 use crate::policy::Terms;
-use crate::{Hold, Instant, Lease, Limit, Millis, Owner, Token};
+use crate::{Hold, Instant, Lease, Limit, Millis, Owner, Revision, Token};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, packed)]
@@ -28,7 +28,7 @@ struct Renewal {
 
 /// The limit and the three terms.
 type Extras = [u32; 4];
-const USUAL_EXTRAS: Extras = [Limit::EXCLUSIVE.0, 0, 0, 0];
+const USUAL_EXTRAS: Extras = [Limit::EXCLUSIVE.most(), 0, 0, 0];
 
 const HEAD: usize = size_of::<Head>();
 const IS_MIRRORED: u16 = 1 << 13;
@@ -65,15 +65,16 @@ impl<'a> Packed<'a> {
     pub fn append(bytes: &mut Vec<u8>, tag: u8, name: &[u8], Hold { owner, lease }: Hold<'_>) {
         let renewal = Renewal {
             deadline: U56::new(lease.deadline.0),
-            revision: lease.revision,
+            revision: lease.revision.stored(),
         };
         let extras: Extras = [
-            lease.limit.0,
+            lease.limit.most(),
             lease.terms.hold_max.0,
             lease.terms.hold_min.0,
             lease.terms.expiry_delay.0,
         ];
-        let is_renewed = lease.revision != 0 || lease.deadline != lease.granted + lease.ttl;
+        let is_renewed =
+            lease.revision != Revision::FIRST || lease.deadline != lease.granted + lease.ttl;
         let (renewal, renewal_flag) = match is_renewed {
             true => (bytes_of(&renewal), HAS_RENEWAL),
             false => (&[][..], 0),
@@ -164,8 +165,8 @@ impl<'a> Packed<'a> {
                 granted,
                 deadline,
                 ttl,
-                revision,
-                limit: Limit(limit),
+                revision: Revision::from_stored(revision),
+                limit: Limit::from(limit),
                 terms: Terms {
                     hold_max: Millis(hold_max),
                     hold_min: Millis(hold_min),

@@ -187,15 +187,15 @@ mod tests {
             granted,
             deadline: granted + ttl,
             ttl,
-            revision: 0,
+            revision: crate::Revision::FIRST,
             limit: Limit::EXCLUSIVE,
             terms: Terms::default(),
         };
         for _ in 0..2 {
             match rng.random_range(0..8) {
                 0 => lease.deadline = Instant(rng.random_range(0..TOKENS)),
-                1 => lease.revision = rng.random(),
-                2 => lease.limit = Limit(rng.random()),
+                1 => lease.revision = crate::Revision::from_stored(rng.random()),
+                2 => lease.limit = Limit::from(rng.random::<u32>()),
                 3 => lease.terms.expiry_delay = Millis(rng.random()),
                 _ => {}
             }

@@ -53,7 +53,7 @@ impl Queue {
         match self.line_by_kind.first() {
             Some((Kind::Single(limit), _)) => *limit,
             Some((Kind::Set, _)) => Limit::EXCLUSIVE,
-            None => Limit::SHARED,
+            None => Limit::Shared,
         }
     }
 
@@ -89,11 +89,11 @@ impl Queue {
         let sets = (Kind::Set, Place::FIRST)..(Kind::Set, place);
         let nearest_set = self.line_by_kind.range(sets).next_back();
         let first_from = |limit| {
-            let from = (Kind::Single(Limit(limit)), Place::FIRST);
+            let from = (Kind::Single(Limit::from(limit)), Place::FIRST);
             self.line_by_kind.range(from..).next()
         };
         let firsts = std::iter::successors(first_from(0), move |(kind, _)| match kind {
-            Kind::Single(limit) => first_from(limit.0.checked_add(1)?),
+            Kind::Single(limit) => first_from(limit.most().checked_add(1)?),
             Kind::Set => None,
         });
         (nearest_set.into_iter().chain(firsts))

@@ -88,7 +88,7 @@ impl World {
             ttl: Some(*ttl),
             patience: Patience::Try,
             limit: if *is_shared {
-                Limit::SHARED
+                Limit::Shared
             } else {
                 Limit::EXCLUSIVE
             },

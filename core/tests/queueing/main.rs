@@ -112,7 +112,7 @@ impl World {
         });
         let (ttl, limit) = (
             Some(Millis(rng.random_range(1..600))),
-            Limit(ask.limit as u32),
+            Limit::from(ask.limit as u32),
         );
         let acquired = with_names(&ask.names, |names| {
             let (owner, priority) = (Owner(&[owner as u8]), ask.priority);

@@ -63,7 +63,7 @@ fn check_set(args: &[&[u8]]) -> Result<(), Error> {
         Patience::Wait(span) => assert!(Some(span) == after(b"WAIT") && span > Millis::ZERO),
         Patience::Queue(span) => assert!(Some(span) == after(b"QUEUE") && span > Millis::ZERO),
     }
-    assert!(request.limit.is_valid() && request.limit != Limit::CLOSED);
+    assert!(request.limit.is_valid() && request.limit != Limit::Closed);
     Ok(())
 }
 

@@ -42,7 +42,7 @@ libfuzzer_sys::fuzz_target!(|line: &[u8]| {
     // A policy's frame has room for no more.
     assert!(facts.name.len() <= NAME_BYTES && (1..=OWNER_BYTES).contains(&facts.owner.0.len()));
     assert!(!matches!(question, Question::Nest(held) if held.len() > NAME_BYTES));
-    assert!(facts.limit.is_valid() && facts.limit != Limit::CLOSED);
+    assert!(facts.limit.is_valid() && facts.limit != Limit::Closed);
     let ttls = Millis(1)..=SETTING.max_ttl;
     assert!(facts.requested_ttl.is_none_or(|ttl| ttls.contains(&ttl)));
     assert!(!facts.will_wait || question == Question::Queue || facts.wait > Millis::ZERO);

@@ -58,11 +58,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Ok(copy) = copy {
         assert_eq!(copy, steps);
         engine.check_invariants(START, [key(NAME.as_bytes())]);
-        let open = held.iter().filter(|hold| hold.lease.limit != Limit::CLOSED);
+        let open = held.iter().filter(|hold| hold.lease.limit != Limit::Closed);
         let count = open.clone().count();
         assert!(
             open.clone()
-                .all(|hold| count <= hold.lease.limit.0 as usize)
+                .all(|hold| count <= hold.lease.limit.most() as usize)
         );
 
         // A lock that was loaded must survive the next snapshot.

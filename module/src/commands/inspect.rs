@@ -30,6 +30,7 @@ pub fn info(module: &mut Module, Call { ctx, now, args }: Call<'_>) -> Outcome {
         db: ctx.db(),
         name: Parser(args).name()?,
     };
+    module.admit_question(ctx, now, args[0])?;
     let node = module.node();
     let view = node.engine.view(now, key);
     let holder = |Hold { owner, lease }: Hold<'_>| {

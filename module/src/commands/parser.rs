@@ -139,10 +139,10 @@ impl<'a, W: Copy + Into<&'a [u8]>> Parser<'a, W> {
                     "WAIT or QUEUE",
                 )?;
             } else if is(word, "SHARED") {
-                once(&mut limit, Limit::SHARED, "SHARED or LIMIT")?;
+                once(&mut limit, Limit::Shared, "SHARED or LIMIT")?;
             } else if is(word, "LIMIT") {
                 let permits = self.integer("LIMIT", 1..=PERMITS.into())?;
-                once(&mut limit, Limit(permits as u32), "SHARED or LIMIT")?;
+                once(&mut limit, Limit::from(permits as u32), "SHARED or LIMIT")?;
             } else if is(word, "PRIORITY") {
                 let range = i32::MIN.into()..=i32::MAX.into();
                 once(
@@ -259,7 +259,7 @@ mod tests {
                 assert!((1..=OWNER_BYTES).contains(&request.owner.0.len()));
                 assert!(
                     request.ttl != Some(Millis::ZERO)
-                        && request.limit != Limit::CLOSED
+                        && request.limit != Limit::Closed
                         && request.limit.is_valid()
                 );
                 Ok(())

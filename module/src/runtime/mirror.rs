@@ -2,7 +2,6 @@
 
 use fencepost_core::{Change, Hold, Instant, Refusal};
 
-use super::Names;
 use crate::clock::with_wall;
 use crate::ffi::{Content, Ctx, Str, Target};
 
@@ -40,8 +39,8 @@ fn is_routed_here(ctx: Ctx<'_>, name: Str<'_>) -> bool {
 /// Redis keeps a command on a move's source while a key has its name, and the node then sends it on to
 /// the target. But a mirror could not be renewed from there, and a script must stay with its data.
 #[cold]
-pub fn spare_redirection(ctx: Ctx<'_>, names: Names<'_>, refusal: Refusal) -> Refusal {
-    let may_have_mirror = || names.words.iter().any(|&name| ctx.has_key_with_ttl(name));
+pub fn spare_redirection(ctx: Ctx<'_>, names: &[Str<'_>], refusal: Refusal) -> Refusal {
+    let may_have_mirror = || names.iter().any(|&name| ctx.has_key_with_ttl(name));
     match refusal {
         Refusal::Ask(slot, _) if !ctx.may_block() || may_have_mirror() => {
             Refusal::SlotAwaited(slot)

@@ -28,7 +28,7 @@ use self::revocations::Revocations;
 pub use self::storage::{load_key, load_state, rewrite_key, save_state};
 use crate::clock::Clock;
 use crate::error::Error;
-use crate::ffi::{self, Ctx, Locked, Reply, Serial};
+use crate::ffi::{self, Ctx, Locked, Reply, Serial, Str};
 use crate::node::Node;
 use crate::persistence::Persistence;
 use crate::replication::Replication;
@@ -134,10 +134,24 @@ impl Module {
         decide: impl FnOnce(&mut Engine<Policies>, &mut Effects<'_>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         if let Err(refusal) = self.node.admit(now, names.hashed_keys[0].key.name) {
-            return Err(mirror::spare_redirection(ctx, names, refusal));
+            return Err(mirror::spare_redirection(ctx, names.words, refusal));
         }
         let (engine, mut effects) = self.split(ctx, now, Some(names));
         decide(engine, &mut effects)
+    }
+
+    /// A primary that lacks the name's slot would call a held lock free. A replica shows what it has.
+    pub fn admit_question(
+        &mut self,
+        ctx: Ctx<'_>,
+        now: Instant,
+        name: Str<'_>,
+    ) -> Result<(), Refusal> {
+        if self.node.require_primary().is_err() {
+            return Ok(());
+        }
+        (self.node.admit(now, name.bytes()))
+            .map_err(|refusal| mirror::spare_redirection(ctx, &[name], refusal))
     }
 
     /// Outside a command, the caller must have asked the gate.

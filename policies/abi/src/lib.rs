@@ -116,7 +116,7 @@ constants! {
     ENDING_RELEASED = 1;
     /// The lease ran out.
     ENDING_EXPIRED = 2;
-    /// An operator revoked the grant, or deleted the key.
+    /// An operator revoked the grant.
     ENDING_REVOKED = 3;
     /// Replicas did not confirm the grant, and nobody was told of it.
     ENDING_WITHDRAWN = 4;
