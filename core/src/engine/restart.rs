@@ -102,6 +102,10 @@ impl<P: Policy> Engine<P> {
         self.recovery.store_in(&mut self.table.ledger);
     }
 
+    pub(crate) fn waits_out_panic(&self, now: Instant) -> bool {
+        self.recovery.has_cause(now, Cause::Panic)
+    }
+
     /// Ends every holdback within `lifted`, and then adds some.
     pub(super) fn change_holdbacks(&mut self, now: Instant, lifted: &Slots, added: Vec<Holdback>) {
         if self.recovery.holdbacks().is_empty() && added.is_empty() {

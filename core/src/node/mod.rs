@@ -47,6 +47,8 @@ pub struct Node<P, R> {
     pub confirmations: Confirmations<R>,
     standing: Standing,
     restart: Option<Restart>,
+    /// The data that it started from was saved after a panic. No partial resync mends that.
+    has_damaged_data: bool,
     cluster: Option<Box<Cluster>>,
     /// When replicas are due a node record, and when another.
     records_due: [Instant; 2],
@@ -60,6 +62,7 @@ impl<P: Policy, R> Node<P, R> {
             confirmations: Confirmations::new(),
             standing: Standing::Starting,
             restart: None,
+            has_damaged_data: false,
             cluster: None,
             records_due: [Instant::NEVER; 2],
             outputs: VecDeque::new(),
@@ -105,6 +108,7 @@ impl<P: Policy, R> Node<P, R> {
             }
         }
         self.engine.tick(clocks);
+        self.has_damaged_data = self.engine.waits_out_panic(clocks.now);
         self.cluster = view.map(|view| Cluster::new(&mut self.engine, clocks.now, view).into());
         if self.standing == Standing::Starting {
             self.assume(clocks.now, role);
@@ -160,7 +164,7 @@ impl<P: Policy, R> Node<P, R> {
     pub fn begin_load(&mut self, is_from_primary: bool) -> impl Send + use<P, R> {
         if is_from_primary {
             // It answers for its primary's past from now on. If the load fails, it holds no slot.
-            self.restart = None;
+            (self.restart, self.has_damaged_data) = (None, false);
             self.engine.forget_past();
         }
         self.engine.clear()
@@ -183,7 +187,9 @@ impl<P: Policy, R> Node<P, R> {
             Some(_) => self.engine.take_titles(&record.titles, Title::max),
             None => self.engine.take_titles(&record.titles, |_, new| new),
         }
-        let keeps_own = self.restart.is_some() || self.standing == Standing::Stopped;
+        self.has_damaged_data &= self.engine.waits_out_panic(now);
+        let keeps_own =
+            self.restart.is_some() || self.has_damaged_data || self.standing == Standing::Stopped;
         let lifted = if keeps_own {
             Slots::default()
         } else {

@@ -102,9 +102,11 @@ impl Holdback {
             }
             _ => return false,
         }
-        if self.ends < other.ends {
-            (self.ends, self.cause) = (other.ends, other.cause);
+        // A panic is remembered over any other cause, since catching up does not make up for it.
+        if (self.cause == Cause::Panic, self.ends) < (other.cause == Cause::Panic, other.ends) {
+            self.cause = other.cause;
         }
+        self.ends = self.ends.max(other.ends);
         // It is no longer the loss that its id named, of which more slots may yet arrive.
         if self.id != other.id {
             self.id = self.id.wrapping_add(other.id);

@@ -77,6 +77,10 @@ impl Recovery {
         self.holdbacks.retain(|holdback| now < holdback.ends);
     }
 
+    pub fn has_cause(&self, now: Instant, cause: Cause) -> bool {
+        (self.holdbacks.iter()).any(|holdback| holdback.cause == cause && now < holdback.ends)
+    }
+
     pub fn ends(&self) -> Instant {
         let ends = self.holdbacks.iter().map(|holdback| holdback.ends);
         ends.max().unwrap_or_default()
