@@ -233,7 +233,9 @@ impl<'a> Ctx<'a> {
         // SAFETY: "v" takes an array of strings and its length, and `Str` is a bare pointer.
         unsafe {
             let (command, format) = (command.as_ptr(), format.as_ptr());
-            api!(RedisModule_Replicate)(self.0, command, format, args.as_ptr(), args.len());
+            let replicate = api!(RedisModule_Replicate);
+            clear_stack();
+            replicate(self.0, command, format, args.as_ptr(), args.len());
         }
     }
 
@@ -317,4 +319,13 @@ impl Drop for InfoSection {
         // SAFETY: it was made with a null context, and is freed once.
         unsafe { api!(RedisModule_FreeServerInfo)(null_mut(), self.0) }
     }
+}
+
+/// Zeroes the stack that the next call will use.
+///
+/// When a module replicates a command that has no key, Valkey 9.1 tests a flag in a variable that it
+/// never initialised. If that happens to be set, it fails every atomic slot move as "cross-slot".
+#[inline(never)]
+fn clear_stack() {
+    std::hint::black_box(&mut [0_u8; 1024]);
 }
