@@ -1,10 +1,11 @@
 //! A real Redis Cluster of three shards: forming it, elections and slot moves.
 
-use std::thread;
+use std::io::{Read, Seek, Write};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::deployment::Node;
-use crate::{Deployment, Flavor, Reply, ServerBuilder, eventually};
+use crate::{Deployment, Flavor, Reply, ServerBuilder, eventually, wait_for};
 
 const SHARDS: usize = 3;
 const SLOTS: usize = 16_384;
@@ -34,11 +35,14 @@ impl Migration {
     }
 }
 
+fn announce(feed: u16) -> String {
+    format!("{CLUSTER_ARGS} --cluster-announce-port {feed}")
+}
+
 impl Deployment {
     /// Nodes 0 to 2 serve the tags `{b}`, `{c}` and `{a}`. Nodes 3 to 5, if any, replicate them.
     /// Nodes announce their feeds, so redirections name those ports.
     pub fn cluster(replicated: bool, setup: impl Fn(usize) -> ServerBuilder) -> Self {
-        let announce = |feed| format!("{CLUSTER_ARGS} --cluster-announce-port {feed}");
         let count = if replicated { 2 * SHARDS } else { SHARDS };
         let cluster = Self {
             nodes: (0..count)
@@ -69,20 +73,53 @@ impl Deployment {
         cluster
     }
 
-    /// Waits until all running nodes are up and give the same role and slots to each node.
-    pub(crate) fn await_agreement(&self) {
-        eventually("the cluster agrees", || {
-            let views: Vec<_> = self.running().map(|(_, node)| node.view()).collect();
-            views.iter().all(|view| view.is_some() && *view == views[0])
-        });
+    /// Adds a primary that has no slot and no replica, and gives its index.
+    pub fn add_node(&mut self, setup: ServerBuilder) -> usize {
+        self.nodes.push(Node::start_with(setup, announce));
+        self.introduce(self.nodes.len() - 1);
+        self.nodes.len() - 1
+    }
+
+    /// Has a node that is in no cluster meet all others.
+    pub fn introduce(&self, newcomer: usize) {
+        for (_, other) in self.running().filter(|(index, _)| *index != newcomer) {
+            self.nodes[newcomer].ok(format!("CLUSTER MEET 127.0.0.1 {}", other.port()));
+        }
+        self.await_agreement();
+    }
+
+    /// Sends a command to the node `first`, and follows redirections and resends as a client would.
+    #[track_caller]
+    pub fn route(&self, first: usize, command: &str) -> Reply {
+        let named_in = |reply: &Reply, code| {
+            let text = reply.is_error(code).then(|| reply.error(code))?;
+            let is_named = |node: &Node| text.ends_with(&format!(":{}", node.feed.port()));
+            self.nodes.iter().position(is_named)
+        };
+        let mut node = first;
+        wait_for(&format!("an answer to {command}"), || {
+            let mut reply = self.nodes[node].call(command);
+            if let Some(importer) = named_in(&reply, "ASK") {
+                reply = self.nodes[importer].asking(command);
+            }
+            node = named_in(&reply, "MOVED").unwrap_or(node);
+            let codes = ["MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN"];
+            (!codes.iter().any(|code| reply.is_error(code))).then_some(reply)
+        })
+    }
+
+    /// Whether all running nodes are up and give the same role and slots to each node.
+    pub fn agrees(&self) -> bool {
+        let views: Vec<_> = self.running().map(|(_, node)| node.view()).collect();
+        views.iter().all(|view| view.is_some() && *view == views[0])
+    }
+
+    /// Waits until the nodes agree, and each primary has the locks of its slots.
+    pub fn await_agreement(&self) {
+        eventually("the cluster agrees", || self.agrees());
         eventually("each primary has the locks of its slots", || {
             (self.running()).all(|(_, node)| node.has_its_locks())
         });
-    }
-
-    /// Modules tell each other of moves and restarts every 100 ms, and nothing shows that they have.
-    pub fn await_gossip(&self) {
-        thread::sleep(Duration::from_secs(1));
     }
 
     pub(crate) fn elect(&self, replica: usize, command: &str) {
@@ -99,30 +136,31 @@ impl Deployment {
 
     /// Moves the slot of `key` to the primary `to`.
     pub fn move_slot(&self, key: &str, to: usize, how: Migration) {
+        self.reassign_slot(key, to, how);
+        self.await_agreement();
+    }
+
+    /// The same, without waiting for the slot's locks to follow.
+    pub fn reassign_slot(&self, key: &str, to: usize, how: Migration) {
         let (source, target) = (&self.nodes[self.primary_of(key)], &self.nodes[to]);
         let slot = source.slot(key);
-        match (how, source.flavor()) {
-            (Migration::Legacy, _) => {
+        match how {
+            Migration::Legacy => {
                 source.begin_move(slot, target);
                 source.finish_move(slot, target);
             }
-            (Migration::Atomic, Flavor::Valkey91) => {
-                let id = target.id();
-                source.ok(format!(
-                    "CLUSTER MIGRATESLOTS SLOTSRANGE {slot} {slot} NODE {id}"
-                ));
-            }
-            (Migration::Atomic, _) => {
-                target.ok(format!("CLUSTER MIGRATION IMPORT {slot} {slot}"));
+            Migration::Atomic => {
+                let (node, command) = source.atomic_move(slot, target);
+                node.ok(command);
             }
         }
         eventually("the slot moves", || self.primary_of(key) == to);
-        self.await_agreement();
+        eventually("the cluster agrees", || self.agrees());
     }
 }
 
 impl Node {
-    fn id(&self) -> String {
+    pub fn id(&self) -> String {
         self.ok("CLUSTER MYID").text()
     }
 
@@ -130,21 +168,39 @@ impl Node {
         self.ok(["CLUSTER", "KEYSLOT", key]).int()
     }
 
-    /// Whether it holds exactly the slots that it owns, unless one is half moved.
-    fn has_its_locks(&self) -> bool {
+    /// Runs a command as a client does that has been sent here with `ASK`.
+    pub fn asking(&self, command: &str) -> Reply {
+        self.client().pipeline(["ASKING", command]).remove(1)
+    }
+
+    /// Its own line of `CLUSTER NODES`, from the first slot on.
+    fn claims(&self) -> Vec<String> {
         let nodes = self.ok("CLUSTER NODES").text();
-        if self.setup.module.is_none() || nodes.contains('[') {
-            return true;
-        }
         let own = nodes.lines().find(|line| line.contains("myself"));
-        let count = |range: &str| {
+        let fields = own.expect("it lists itself").split(' ');
+        fields.skip(8).map(str::to_owned).collect()
+    }
+
+    /// The slots that it believes to be its own.
+    pub fn owned_slots(&self) -> Vec<i64> {
+        let slots = |range: &String| {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let [first, last] = [first, last].map(|it| it.parse::<i64>().expect("a slot"));
-            last - first + 1
+            first..=last
         };
-        let ranges = own.expect("it lists itself").split(' ').skip(8);
+        let claims = self.claims();
+        let ranges = claims.iter().filter(|it| !it.starts_with('['));
+        ranges.flat_map(slots).collect()
+    }
+
+    /// Whether it holds exactly the slots that it owns, unless one is half moved.
+    pub fn has_its_locks(&self) -> bool {
+        let is_moving = || self.claims().iter().any(|it| it.starts_with('['));
+        if self.setup.module.is_none() || is_moving() {
+            return true;
+        }
         self.info_int("fencepost_slots_awaited") == 0
-            && self.info_int("fencepost_slots") == ranges.map(count).sum()
+            && self.info_int("fencepost_slots") == self.owned_slots().len() as i64
     }
 
     /// Each node's id, primary, epoch and slots, unless this node thinks that the cluster is down.
@@ -160,6 +216,46 @@ impl Node {
         view.sort();
         let up = self.ok("CLUSTER INFO").text().contains("cluster_state:ok");
         up.then_some(view)
+    }
+
+    /// The command that starts an atomic move, and which of the two nodes takes it.
+    pub fn atomic_move<'a>(&'a self, slot: i64, target: &'a Self) -> (&'a Self, String) {
+        match self.flavor() {
+            Flavor::Valkey91 => {
+                let range = format!("SLOTSRANGE {slot} {slot} NODE {}", target.id());
+                (self, format!("CLUSTER MIGRATESLOTS {range}"))
+            }
+            _ => (target, format!("CLUSTER MIGRATION IMPORT {slot} {slot}")),
+        }
+    }
+
+    /// Runs `redis-cli --cluster VERB` with this node's address, and says yes to every question.
+    /// Gives what it printed, as an error if it failed.
+    pub fn manage(&self, verb: &str, options: &str) -> Result<String, String> {
+        let mut output = tempfile::tempfile().expect("make a temporary file");
+        let mut tool = Command::new(self.flavor().program("cli"))
+            .args([
+                "--cluster",
+                verb,
+                &format!("127.0.0.1:{}", self.feed.port()),
+            ])
+            .args(options.split_ascii_whitespace())
+            .stdin(Stdio::piped())
+            .stdout(output.try_clone().expect("share the file"))
+            .stderr(output.try_clone().expect("share the file"))
+            .spawn()
+            .expect("start the server's command line tool");
+        // It may have ended without a question.
+        _ = (tool.stdin.take().expect("a pipe")).write_all(&b"yes\n".repeat(4));
+        let status = wait_for("the tool ends", || tool.try_wait().expect("poll the tool"));
+        let mut text = String::new();
+        output.rewind().expect("rewind the file");
+        output.read_to_string(&mut text).expect("read the file");
+        if status.success() {
+            Ok(text)
+        } else {
+            Err(text)
+        }
     }
 
     /// Starts a legacy move: from now on, keys that this node lacks are asked of `target`.
@@ -178,9 +274,11 @@ impl Node {
             }
             keys.is_empty()
         });
-        for node in [target, self] {
-            node.ok(format!("CLUSTER SETSLOT {slot} NODE {}", target.id()));
-        }
+        let assign = format!("CLUSTER SETSLOT {slot} NODE {}", target.id());
+        target.ok(&assign);
+        // With its last slot gone, it may have become a replica already.
+        let reply = self.call(&assign);
+        assert!(reply == "OK" || !self.is_primary(), "{assign}: {reply:?}");
     }
 
     pub fn migrate(&self, keys: &[impl AsRef<str>], target: &Self) {

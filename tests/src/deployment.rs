@@ -95,8 +95,8 @@ impl Deployment {
 
     /// The primary that serves `key`, once there is one.
     pub fn primary_of(&self, key: &str) -> usize {
-        let serves =
-            |node: &Node| node.is_primary() && matches!(node.call(["EXISTS", key]), Reply::Int(_));
+        let owns = |reply: Reply| matches!(reply, Reply::Int(_)) || reply.is_error("ASK");
+        let serves = |node: &Node| node.is_primary() && owns(node.call(["EXISTS", key]));
         wait_for("a primary serves the key", || {
             Some(self.running().find(|(_, node)| serves(node))?.0)
         })

@@ -1,6 +1,7 @@
 //! Real Redis Cluster: routing, failover, slot moves, and how to avoid deadlock across nodes.
 //! Nodes 0, 1 and 2 start with the tags `{b}`, `{c}` and `{a}`.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use fencepost_tests::{
@@ -102,7 +103,6 @@ fn holds_move_with_their_slot_and_waiters_are_sent_after_them() {
 
             // The target's replica has them too.
             cluster.settle();
-            cluster.await_gossip();
             cluster.fail_over(1, 4);
             holds.assert_carry_on(&cluster.nodes[cluster.primary_of("{b}")]);
         }
@@ -124,55 +124,65 @@ fn a_slot_that_returns_brings_no_old_holds() {
 }
 
 #[test]
-fn a_half_moved_slot_grants_no_name_twice() {
+fn an_atomic_move_under_load_leaves_no_stale_lock_on_the_targets_replica() {
     each_flavor(|flavor| {
-        let cluster = cluster(flavor, false);
-        let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
-        let gone = source.call("LOCK.ACQUIRE {b}gone alice TTL 600000").token();
-        let here = source.call("LOCK.ACQUIRE {b}here bob TTL 600000").token();
-        let single = source.queue("LOCK.ACQUIRE {b}gone carol");
-        let set = source.queue("LOCK.MACQUIRE 2 {b}here {b}gone dave");
-
-        let slot = source.slot("{b}");
-        source.begin_move(slot, target);
-        source.migrate(&["{b}gone"], target);
-        // Both of the set's names now look free on the source.
-        assert_eq!(source.call(format!("LOCK.RELEASE {{b}}here bob {here}")), 1);
-        assert_sent_away(single);
-        assert_sent_away(set);
-        source.call("LOCK.ACQUIRE {b}gone erin").error("ASK");
-        assert!(
-            target
-                .client()
-                .pipeline(["ASKING", "LOCK.ACQUIRE {b}gone erin"])[1]
-                .is_nil()
-        );
-
-        source.finish_move(slot, target);
-        assert_eq!(
-            target.call(format!("LOCK.RELEASE {{b}}gone alice {gone}")),
-            1
-        );
+        if !Migration::all_on(flavor).contains(&Migration::Atomic) {
+            return;
+        }
+        let (cluster, is_over) = (cluster(flavor, true), AtomicBool::new(false));
+        let holds = Holds::take(&cluster.nodes[0], "{b}");
+        // Each name is used once, so that no later record would correct a stale one.
+        let churn = |worker: usize| {
+            for round in (0..).take_while(|_| !is_over.load(Relaxed)) {
+                let holder = format!("{{b}}{worker}:{round} owner");
+                let acquire = format!("LOCK.ACQUIRE {holder} TTL 600000");
+                let token = cluster.route(0, &acquire).token();
+                cluster
+                    .route(0, &format!("LOCK.RELEASE {holder} {token}"))
+                    .int();
+            }
+        };
+        thread::scope(|scope| {
+            for worker in 0..4 {
+                scope.spawn(move || churn(worker));
+            }
+            let mover = scope.spawn(|| {
+                for to in [1, 0, 1] {
+                    let source = &cluster.nodes[1 - to];
+                    let goal = source.info_int("fencepost_grants") + 50;
+                    eventually("grants flow", || source.info_int("fencepost_grants") > goal);
+                    cluster.move_slot("{b}", to, Migration::Atomic);
+                }
+            });
+            let moved = mover.join();
+            is_over.store(true, Relaxed);
+            moved.expect("the slot moves");
+        });
+        cluster.settle();
+        for (node, locks) in [(0, 0), (3, 0), (1, 5), (4, 5)] {
+            cluster.nodes[node].await_info("fencepost_locks", locks);
+        }
+        cluster.switch_over(1, 4);
+        cluster.await_agreement();
+        holds.assert_carry_on(&cluster.nodes[4]);
     });
 }
 
 #[test]
-fn a_lock_whose_key_is_evicted_moves_with_its_slot() {
+fn locks_move_between_nodes_that_are_out_of_memory() {
     each_flavor(|flavor| {
-        for &how in Migration::all_on(flavor) {
-            let cluster = cluster(flavor, false);
-            let source = &cluster.nodes[0];
-            let holds = Holds::take(source, "{b}");
-            source.ok("CONFIG SET maxmemory-policy allkeys-lru maxmemory 1");
-            eventually("keys are evicted", || {
-                source.info_int("fencepost_evictions") >= 5
-            });
-            if flavor == Flavor::Valkey91 && how == Migration::Atomic {
-                // Valkey waits for a lull in the slot's writes, and endless eviction leaves none.
-                source.ok("CONFIG SET maxmemory 0");
+        let cluster = cluster(flavor, false);
+        let holds = Holds::take(&cluster.nodes[0], "{b}");
+        for (&how, to) in Migration::all_on(flavor).iter().zip([1, 2]) {
+            let nodes = [cluster.primary_of("{b}"), to].map(|node| &cluster.nodes[node]);
+            nodes[0].ok("SET {b}one cached");
+            for node in nodes {
+                node.ok("CONFIG SET maxmemory-policy allkeys-lru maxmemory 1");
             }
-            cluster.move_slot("{b}", 1, how);
-            holds.assert_exclude(&cluster.nodes[1]);
+            nodes[0].await_info("evicted_keys", 1);
+            cluster.move_slot("{b}", to, how);
+            nodes[1].ok("CONFIG SET maxmemory 0");
+            holds.assert_intact(nodes[1]);
         }
     });
 }

@@ -1,7 +1,7 @@
-//! Two things at once in a cluster: slot moves and recovery meet crashes, failovers and eviction.
+//! Two things at once in a cluster: slot moves and recovery meet crashes, failovers and flushes.
 //! Nodes 0 and 1 start with the tags `{b}` and `{c}`, and nodes 3 and 4 are their replicas.
 
-use std::{fs, thread};
+use std::fs;
 
 use fencepost_tests::{
     Deployment, Flavor, Holds, Link, Migration, Reply, Server, each_flavor, eventually,
@@ -11,14 +11,25 @@ fn cluster(flavor: Flavor, replicated: bool) -> Deployment {
     Deployment::cluster(replicated, |_| Server::builder(flavor))
 }
 
-/// Asks `first` for Alice's lock, and follows an `ASK` to `importer`.
-fn rival(first: &Server, importer: &Server) -> Reply {
-    const ACQUIRE: &str = "LOCK.ACQUIRE {b}job bob";
-    let reply = first.call(ACQUIRE);
-    if reply.is_error("ASK") {
-        importer.client().pipeline(["ASKING", ACQUIRE]).remove(1)
-    } else {
-        reply
+/// Asks for Alice's lock, at `first` and wherever that leads.
+fn rival(cluster: &Deployment, first: usize) -> Reply {
+    cluster.route(first, "LOCK.ACQUIRE {b}job bob")
+}
+
+/// Asserts that Alice keeps her lock, and that the slot's other names are open.
+#[track_caller]
+fn assert_kept(cluster: &Deployment, first: usize, token: i64) {
+    assert_eq!(rival(cluster, first), Reply::Nil);
+    let renew = format!("LOCK.RENEW {{b}}job alice {token}");
+    assert!(cluster.route(first, &renew).int() > 500_000);
+    cluster.route(first, "LOCK.ACQUIRE {b}free carol").token();
+}
+
+#[track_caller]
+fn assert_nothing_held_back(cluster: &Deployment) {
+    for primary in cluster.primaries() {
+        let node = &cluster.nodes[primary];
+        assert_eq!(node.info_int("fencepost_recovery_remaining_ms"), 0);
     }
 }
 
@@ -30,32 +41,117 @@ fn hold_and_begin_move(cluster: &Deployment) -> i64 {
     token
 }
 
+/// The same, and a command then makes node 1 fetch the slot's locks.
+fn hold_and_hand_over(cluster: &Deployment) -> i64 {
+    let token = hold_and_begin_move(cluster);
+    assert_kept(cluster, 0, token);
+    token
+}
+
 #[test]
-fn the_source_crashes_before_the_key_has_moved() {
+fn the_source_crashes_before_the_locks_have_moved() {
     each_flavor(|flavor| {
         let mut cluster = cluster(flavor, false);
         hold_and_begin_move(&cluster);
         cluster.nodes[0].restart();
-        // A restarted primary serves nothing for two seconds, which is time enough to gossip.
-        eventually("the source serves again", || {
-            !cluster.nodes[0].call("EXISTS {b}").is_error("CLUSTERDOWN")
-        });
-        assert_eq!(rival(&cluster.nodes[0], &cluster.nodes[1]), Reply::Nil);
+        assert_eq!(rival(&cluster, 0), Reply::Nil);
+        cluster.route(0, "LOCK.ACQUIRE {b}free carol").token();
     });
 }
 
 #[test]
-fn the_source_fails_over_after_the_key_has_moved() {
+fn the_source_reloads_an_older_snapshot_while_the_target_has_the_lock() {
+    each_flavor(|flavor| {
+        let mut cluster = cluster(flavor, false);
+        let slot = cluster.nodes[0].slot("{b}");
+        cluster.nodes[0].ok("SAVE");
+        cluster.nodes[0].begin_move(slot, &cluster.nodes[1]);
+        let acquire = "LOCK.ACQUIRE {b}job alice TTL 600000";
+        let token = cluster.route(0, acquire).token();
+        cluster.nodes[0].restart();
+        assert_kept(&cluster, 0, token);
+
+        cluster.nodes[0].ok(format!("CLUSTER SETSLOT {slot} STABLE"));
+        assert_kept(&cluster, 0, token);
+    });
+}
+
+#[test]
+fn the_source_fails_over_after_the_locks_have_moved() {
     each_flavor(|flavor| {
         let cluster = cluster(flavor, true);
-        let token = hold_and_begin_move(&cluster);
-        let target = &cluster.nodes[1];
-        cluster.nodes[0].migrate(&["{b}job"], target);
-        let renew = format!("LOCK.RENEW {{b}}job alice {token}");
-        assert!(target.client().pipeline(["ASKING", &renew])[1].int() > 0);
-        cluster.await_gossip();
+        let token = hold_and_hand_over(&cluster);
         cluster.switch_over(0, 3);
-        assert_eq!(rival(&cluster.nodes[3], target), Reply::Nil);
+        assert_kept(&cluster, 3, token);
+    });
+}
+
+#[test]
+fn the_source_fails_over_and_restarts_cleanly_before_the_move_is_finished() {
+    each_flavor(|flavor| {
+        let mut cluster = cluster(flavor, true);
+        let staying = Holds::take(&cluster.nodes[0], "{f}");
+        let token = hold_and_hand_over(&cluster);
+        cluster.fail_over(0, 3);
+        cluster.nodes[3].shutdown("SAVE");
+        cluster.nodes[3].restart();
+        cluster.move_slot("{b}", 1, Migration::Legacy);
+        assert_kept(&cluster, 1, token);
+        staying.assert_carry_on(&cluster.nodes[3]);
+        assert_nothing_held_back(&cluster);
+    });
+}
+
+#[test]
+fn the_target_crashes_and_the_slot_later_moves_back() {
+    each_flavor(|flavor| {
+        let mut cluster = cluster(flavor, false);
+        hold_and_hand_over(&cluster);
+        cluster.nodes[1].restart();
+        cluster.primary_of("{c}");
+        for node in [1, 0] {
+            cluster.move_slot("{b}", node, Migration::Legacy);
+            assert_eq!(rival(&cluster, node), Reply::Nil);
+        }
+        cluster.nodes[0].client().take("{b}other owner");
+    });
+}
+
+#[test]
+fn the_target_fails_over_and_the_move_is_fixed_before_a_planned_failover() {
+    each_flavor(|flavor| {
+        let mut cluster = cluster(flavor, true);
+        let token = hold_and_hand_over(&cluster);
+        cluster.fail_over(1, 4);
+        cluster.rejoin(1, 4);
+        eventually("the move is fixed", || {
+            cluster.nodes[0].manage("fix", "").is_ok() && cluster.agrees()
+        });
+        cluster.settle();
+        let owner = cluster.primary_of("{b}");
+        let heir = cluster.replica_of(owner);
+        cluster.switch_over(owner, heir);
+        assert_kept(&cluster, heir, token);
+        assert_nothing_held_back(&cluster);
+    });
+}
+
+#[test]
+fn tokens_rise_through_three_failovers_a_move_and_a_crash_of_all_nodes() {
+    each_flavor(|flavor| {
+        let mut cluster = cluster(flavor, true);
+        for (primary, replica) in [(0, 3), (3, 0), (0, 3)] {
+            cluster.fail_over(primary, replica);
+            cluster.rejoin(primary, replica);
+            cluster.settle();
+        }
+        let holds = Holds::take(&cluster.nodes[3], "{b}");
+        holds.release(&cluster.nodes[3]);
+        cluster.move_slot("{b}", 1, Migration::Legacy);
+        cluster.nodes.iter_mut().for_each(|node| node.kill());
+        cluster.nodes.iter_mut().for_each(|node| node.restart());
+        cluster.await_agreement();
+        holds.assert_succeeded(&cluster.nodes[1]);
     });
 }
 
@@ -83,39 +179,48 @@ fn the_target_fails_over_to_a_replica_that_lacks_the_locks() {
             let holds = Holds::take(&cluster.nodes[0], "{b}");
             // An atomic move may reach the target through the same proxy as its replica.
             cluster.nodes[1].feed.set(Link::Congested);
-            cluster.move_slot("{b}", 1, how);
-            cluster.await_gossip();
-            cluster.fail_over(1, 4);
-            let heir = &cluster.nodes[cluster.primary_of("{b}")];
-            holds.assert_exclude(heir);
-            heir.call("LOCK.ACQUIRE {c}unmoved owner").token();
+            cluster.reassign_slot("{b}", 1, how);
+            let target = &cluster.nodes[1];
+            target.await_info("fencepost_locks", 5);
+            target.call("LOCK.ACQUIRE {b}job bob").error("TRYAGAIN");
 
-            cluster.await_gossip();
+            cluster.fail_over(1, 4);
+            cluster.await_agreement();
+            holds.assert_intact(&cluster.nodes[4]);
+            assert_nothing_held_back(&cluster);
             cluster.move_slot("{b}", 2, Migration::Legacy);
-            holds.assert_exclude(&cluster.nodes[2]);
+            holds.assert_carry_on(&cluster.nodes[2]);
         }
     });
 }
 
 #[test]
-fn a_move_resumes_after_the_target_fails_over_without_the_key() {
-    // Valkey refuses a legacy move while a replica lags.
-    for flavor in [Flavor::Redis70, Flavor::Redis88] {
+fn a_move_resumes_after_the_target_fails_over_without_the_locks() {
+    each_flavor(|flavor| {
         let mut cluster = cluster(flavor, true);
-        hold_and_begin_move(&cluster);
-        cluster.nodes[1].feed.set(Link::Congested);
-        cluster.nodes[0].migrate(&["{b}job"], &cluster.nodes[1]);
-        cluster.await_gossip();
+        let token = hold_and_begin_move(&cluster);
+        let target = &cluster.nodes[1];
+        target.feed.set(Link::Stalled);
+        eventually("the target has a copy", || {
+            target.asking("LOCK.ACQUIRE {b}job bob").error("TRYAGAIN");
+            target.info_int("fencepost_locks") == 1
+        });
         cluster.fail_over(1, 4);
-        cluster.await_gossip();
         let (source, heir) = (&cluster.nodes[0], &cluster.nodes[4]);
+        eventually("the source knows of the heir", || {
+            source
+                .call("EXISTS {c}")
+                .error("MOVED")
+                .ends_with(&format!(":{}", heir.feed.port()))
+        });
         source.begin_move(source.slot("{b}"), heir);
-        assert_eq!(rival(source, heir), Reply::Nil);
+        assert_kept(&cluster, 0, token);
         source.finish_move(source.slot("{b}"), heir);
-        assert_eq!(rival(heir, heir), Reply::Nil);
+        assert_kept(&cluster, 4, token);
+        cluster.await_agreement();
         cluster.move_slot("{b}", 0, Migration::Legacy);
-        assert_eq!(rival(source, source), Reply::Nil);
-    }
+        assert_kept(&cluster, 0, token);
+    });
 }
 
 #[test]
@@ -129,7 +234,6 @@ fn an_heir_passes_recovery_on_to_a_node_that_missed_it() {
         cluster.switch_over(0, 3);
         cluster.nodes[2].restart();
         cluster.settle();
-        cluster.await_gossip();
         cluster.move_slot("{b}", 2, Migration::Legacy);
         holds.assert_exclude(&cluster.nodes[2]);
     });
@@ -143,7 +247,6 @@ fn a_failover_after_a_confirmed_move_holds_nothing_back() {
             let holds = Holds::take(&cluster.nodes[0], "{b}");
             cluster.move_slot("{b}", 1, how);
             cluster.settle();
-            cluster.await_gossip();
             cluster.switch_over(1, 4);
             holds.assert_carry_on(&cluster.nodes[4]);
         }
@@ -151,38 +254,16 @@ fn a_failover_after_a_confirmed_move_holds_nothing_back() {
 }
 
 #[test]
-fn the_source_is_evicting_more_locks_than_it_can_put_back() {
+fn both_ends_are_flushed_in_the_middle_of_a_move() {
     each_flavor(|flavor| {
-        for &how in Migration::all_on(flavor) {
-            let cluster = cluster(flavor, false);
-            let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
-            let acquire = |server: &Server, tag: &str, count: usize, owner: &str| {
-                let request = |n| format!("LOCK.ACQUIRE {tag}{n} {owner} TTL 600000");
-                let replies = server.client().pipeline((0..count).map(request));
-                replies
-                    .iter()
-                    .filter(|r| !r.is_nil() && r.token() > 0)
-                    .count()
-            };
-            let empty = source.info_int("used_memory");
-            assert_eq!(acquire(source, "{b}", 200, "alice"), 200);
-            assert_eq!(acquire(source, "{f}", 20_000, "alice"), 20_000);
-            let limit = empty + (source.info_int("used_memory") - empty) * 3 / 4;
-            source.ok(format!(
-                "CONFIG SET maxmemory-policy allkeys-lru maxmemory {limit}"
-            ));
-
-            // Redis evicts ahead of each command.
-            let mut reader = source.client();
-            thread::scope(|scope| {
-                let mover = scope.spawn(|| cluster.move_slot("{b}", 1, how));
-                while !mover.is_finished() {
-                    reader.pipeline(["GET {f}nothing"; 20]);
-                }
-            });
-            assert!(source.info_int("fencepost_evictions") > 0);
-            assert_eq!(acquire(target, "{b}", 200, "bob"), 0, "{how:?}");
-        }
+        let cluster = cluster(flavor, false);
+        let flush = || (cluster.nodes.iter()).for_each(|node| _ = node.ok("FLUSHALL"));
+        let token = hold_and_begin_move(&cluster);
+        flush();
+        assert_kept(&cluster, 0, token);
+        flush();
+        cluster.move_slot("{b}", 1, Migration::Legacy);
+        assert_kept(&cluster, 1, token);
     });
 }
 
@@ -211,7 +292,7 @@ fn a_replica_crash_puts_no_primary_under_recovery() {
         let mut cluster = cluster(flavor, true);
         let holds = Holds::take(&cluster.nodes[0], "{b}");
         cluster.rejoin(3, 0);
-        cluster.await_gossip();
+        cluster.settle();
         cluster.nodes[0].shutdown("SAVE");
         cluster.nodes[0].restart();
         cluster.settle();
@@ -247,12 +328,12 @@ fn ending_recovery_on_one_node_opens_only_its_own_slots() {
         cluster.nodes[0].restart();
         cluster.nodes[1].restart();
         cluster.settle();
-        cluster.await_gossip();
         let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
         source.begin_move(source.slot("{b}"), target);
-        cluster.await_gossip();
+        assert!(cluster.route(0, "LOCK.ACQUIRE {b}one rival").is_nil());
         target.ok("LOCK.RECOVERY END");
         source.finish_move(source.slot("{b}"), target);
+        cluster.await_agreement();
         holds.assert_exclude(target);
         ended.assert_succeeded(&cluster.nodes[1]);
     });
@@ -266,14 +347,12 @@ fn the_end_of_recovery_follows_a_slot_and_spares_the_rest() {
         let unmoved = Holds::take(&cluster.nodes[0], "{f}");
         cluster.nodes[0].restart();
         cluster.settle();
-        cluster.await_gossip();
         cluster.move_slot("{b}", 1, Migration::Legacy);
         eventually("the new owner is under recovery", || {
             cluster.nodes[1].info_int("fencepost_recovery_remaining_ms") > 0
         });
         cluster.nodes[1].ok("LOCK.RECOVERY END");
         let fresh = Holds::take(&cluster.nodes[1], "{b}");
-        cluster.await_gossip();
         for node in [2, 0] {
             cluster.move_slot("{b}", node, Migration::Legacy);
             fresh.assert_intact(&cluster.nodes[node]);

@@ -180,16 +180,17 @@ fn a_set_is_checked_against_the_acl_by_every_name() {
 }
 
 #[test]
-fn a_set_that_a_slot_move_has_split_is_served_by_neither_node() {
+fn a_set_in_a_half_moved_slot_is_served_by_neither_node() {
     each_flavor(|flavor| {
         let cluster = cluster(flavor, false, [0, 1]);
         let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
         let token = source.client().take_set("2 {b}here {b}gone alice");
+        source.ok("MSET {b}here data {b}gone data");
         let slot = source.slot("{b}");
         source.begin_move(slot, target);
         source.migrate(&["{b}gone"], target);
 
-        // Neither node can tell a free name from one that the other holds.
+        // Redis takes the names for keys, which are not all on one node.
         let names = ["{b}here", "{b}gone", "{b}free"];
         let pairs = names.into_iter().flat_map(|a| names.map(|b| [a, b]));
         let split = pairs.filter(|[a, b]| a != b);
@@ -213,6 +214,7 @@ fn a_set_that_a_slot_move_has_split_is_served_by_neither_node() {
         }
 
         source.finish_move(slot, target);
+        cluster.await_agreement();
         assert_untouched(target);
         let [_, renew, _] = set_commands(&["{b}here", "{b}gone"], token);
         assert!(target.call(renew).int() > 0);
