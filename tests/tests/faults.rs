@@ -3,7 +3,7 @@
 
 use std::env;
 
-use fencepost_tests::faults::{Fault, Plan, Recipe, Shape, Verdict};
+use fencepost_tests::faults::{Fault, MovePlan, Plan, Recipe, Shape, Verdict};
 use fencepost_tests::{Flavor, each_flavor};
 
 fn seed() -> u64 {
@@ -62,6 +62,19 @@ fn a_replicated_pair_survives_every_fault() {
 #[test]
 fn a_cluster_survives_every_fault() {
     survives(Shape::Cluster);
+}
+
+#[test]
+fn slot_moves_survive_several_faults_at_once() {
+    each_flavor(|flavor| {
+        let plan = MovePlan {
+            flavor,
+            seed: seed().wrapping_add(flavor as u64),
+            sequences: 3,
+        };
+        let outcome = plan.run();
+        assert!(outcome.has_passed(), "{plan:?}: {outcome}");
+    });
 }
 
 #[test]

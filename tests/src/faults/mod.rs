@@ -5,9 +5,12 @@
 
 mod checker;
 mod history;
+mod moves;
 mod nemesis;
+mod outage;
 mod recipe;
 mod router;
+mod slot_move;
 mod workload;
 
 use std::thread;
@@ -16,6 +19,7 @@ use std::time::{Duration, Instant};
 use rand::prelude::*;
 
 pub use checker::{Verdict, Violation};
+pub use moves::{MoveOutcome, MovePlan, Sequence};
 pub use nemesis::Fault;
 pub use recipe::Recipe;
 
@@ -23,7 +27,6 @@ use crate::Flavor;
 use nemesis::Nemesis;
 use workload::{Progress, Role, Worker};
 
-/// Clients that wait for hot names and hold them for a while.
 const DWELLERS: usize = 12;
 /// How long the last waiters get, once the faults have ended.
 const DRAIN: Duration = Duration::from_secs(60);
@@ -91,13 +94,34 @@ impl Plan {
     }
 
     pub fn run(&self) -> Outcome {
+        let roles = [(Role::Dweller, DWELLERS), (Role::Sprinter, self.sprinters)];
+        let (struck, verdict) = self.under_load(&roles, |nemesis, progress, rng| {
+            let (mut struck, mut round) = (Vec::new(), Vec::new());
+            while struck.len() < self.min_faults || progress.grants() < self.min_grants {
+                if round.is_empty() {
+                    round.clone_from(&self.faults);
+                    round.shuffle(rng);
+                }
+                let fault = round.pop().expect("a plan has faults");
+                progress.await_traffic();
+                nemesis.strike(fault);
+                struck.push(fault);
+            }
+            progress.await_traffic();
+            struck
+        });
+        Outcome { struck, verdict }
+    }
+
+    /// Runs so many clients of each role for as long as `disturb` does, and judges their history.
+    fn under_load<T>(
+        &self,
+        roles: &[(Role, usize)],
+        disturb: impl FnOnce(&mut Nemesis, &Progress, &mut StdRng) -> T,
+    ) -> (T, Verdict) {
         let mut rng = StdRng::seed_from_u64(self.seed);
         let progress = Progress::new();
-        let roles = [
-            vec![Role::Dweller; DWELLERS],
-            vec![Role::Sprinter; self.sprinters],
-        ]
-        .concat();
+        let roles = roles.iter().flat_map(|&(role, count)| vec![role; count]);
         thread::scope(|scope| {
             // Dropped in reverse, on a panic too: the clients are told to give up, and then the
             // servers die, which ends any wait.
@@ -112,18 +136,7 @@ impl Plan {
                 })
                 .collect();
 
-            let (mut struck, mut round) = (Vec::new(), Vec::new());
-            while struck.len() < self.min_faults || progress.grants() < self.min_grants {
-                if round.is_empty() {
-                    round.clone_from(&self.faults);
-                    round.shuffle(&mut rng);
-                }
-                let fault = round.pop().expect("a plan has faults");
-                progress.await_traffic();
-                nemesis.strike(fault);
-                struck.push(fault);
-            }
-            progress.await_traffic();
+            let result = disturb(&mut nemesis, &progress, &mut rng);
 
             progress.finish();
             // SET NX makes waiters no promise: a clock step leaves its keys stuck for an hour.
@@ -139,8 +152,7 @@ impl Plan {
             let jobs = workers
                 .into_iter()
                 .flat_map(|w| w.join().expect("a client"));
-            let verdict = checker::check(&jobs.collect::<Vec<_>>());
-            Outcome { struck, verdict }
+            (result, checker::check(&jobs.collect::<Vec<_>>()))
         })
     }
 }

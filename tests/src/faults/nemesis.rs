@@ -91,7 +91,7 @@ impl Fault {
 }
 
 pub struct Nemesis {
-    site: Deployment,
+    pub site: Deployment,
     /// For each node, the proxy through which half the clients reach it.
     fronts: Vec<Proxy>,
     /// For each node, its wall clock and the seconds by which that is always wrong.

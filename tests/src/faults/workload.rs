@@ -1,13 +1,15 @@
 //! The clients. Each runs one job after another, under a new owner each time, and records it.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use rand::prelude::*;
 
-use super::history::{Answer, Call, EXCLUSIVE, Job, Name, SHARED, Verb};
+use super::history::{Answer, Call, EXCLUSIVE, Job, Moment, Name, SHARED, Verb};
 use super::recipe::{Recipe, TAGS, interpret, tag_of};
 use super::router::Router;
 use crate::eventually;
@@ -16,6 +18,11 @@ use crate::eventually;
 const HOT: Range<Name> = 0..12;
 const COLD: Range<Name> = 12..600;
 pub const LEASE_MS: Range<u64> = 300..1_000;
+/// The tenants' names.
+const RENTED: Range<Name> = HOT.end..HOT.end + 12;
+/// Longer than a cluster's primary takes to serve again, so that a lease which it lost still counts.
+pub const TENANCY_MS: u64 = 4_000;
+const STROLL_PAUSE: Duration = Duration::from_millis(30);
 
 /// Longer than any run, so that only a grant or a fault ends the wait.
 const WAIT_FOR_EVER: &str = "WAIT 86400000";
@@ -30,14 +37,22 @@ const GRANTS_BETWEEN_FAULTS: usize = 200;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
+    /// Waits for hot names, and holds them for a while.
     Dweller,
+    /// Takes and frees names as fast as it can.
     Sprinter,
+    /// Relies on a long lease.
+    Tenant,
+    /// Keeps trying the names of dwellers and tenants, at little cost to the machine.
+    Stroller,
 }
 
 /// What the clients and the harness share.
 pub struct Progress {
     start: Instant,
     grants: AtomicUsize,
+    /// For each name, when a grant was last answered.
+    last_grants: Mutex<BTreeMap<Name, Moment>>,
     finishing: AtomicBool,
     abandoned: AtomicBool,
 }
@@ -56,6 +71,7 @@ impl Progress {
         Self {
             start: Instant::now(),
             grants: AtomicUsize::new(0),
+            last_grants: Mutex::default(),
             finishing: AtomicBool::new(false),
             abandoned: AtomicBool::new(false),
         }
@@ -63,6 +79,23 @@ impl Progress {
 
     pub fn grants(&self) -> usize {
         self.grants.load(Relaxed)
+    }
+
+    pub fn now(&self) -> Moment {
+        self.start.elapsed()
+    }
+
+    fn note_grant(&self, names: &[Name]) {
+        self.grants.fetch_add(1, Relaxed);
+        let mut last_grants = self.last_grants.lock().unwrap();
+        last_grants.extend(names.iter().map(|&name| (name, self.now())));
+    }
+
+    /// The names of dwellers and tenants that nobody has been granted since then.
+    pub fn names_closed_since(&self, then: Moment) -> Vec<Name> {
+        let last_grants = self.last_grants.lock().unwrap();
+        let is_closed = |name: &Name| last_grants.get(name).is_none_or(|&last| last < then);
+        HOT.chain(RENTED).filter(is_closed).collect()
     }
 
     pub fn await_traffic(&self) {
@@ -91,6 +124,8 @@ struct Manner {
 
 impl Manner {
     const TRY: Self = Self::new("", TIMEOUT, false);
+    /// A long lease whose answer is given up on would make its name seem closed.
+    const TRY_CALMLY: Self = Self::new("", Duration::from_secs(2), false);
     const POLL: Self = Self::new("", TIMEOUT, true);
     const DWELLERS: [Self; 4] = [
         // Never resends by itself, so a missed wake-up leaves it waiting.
@@ -150,8 +185,11 @@ impl<'a> Worker<'a> {
         while !self.progress.finishing.load(Relaxed) {
             let mut errand = self.choose();
             if self.acquire(&mut errand) {
-                self.progress.grants.fetch_add(1, Relaxed);
+                self.progress.note_grant(&errand.job.names);
                 self.hold(&mut errand);
+            }
+            if matches!(self.role, Role::Tenant | Role::Stroller) {
+                sleep(STROLL_PAUSE);
             }
             errand.job.calls.shrink_to_fit();
             history.push(errand.job);
@@ -162,14 +200,26 @@ impl<'a> Worker<'a> {
     fn choose(&mut self) -> Errand {
         let rng = &mut self.rng;
         let dwells = self.role == Role::Dweller;
-        let pool = if dwells || rng.random_bool(0.1) {
-            HOT
-        } else {
-            COLD
+        let pool = match self.role {
+            Role::Dweller => HOT,
+            Role::Sprinter if rng.random_bool(0.1) => HOT,
+            Role::Sprinter => COLD,
+            Role::Tenant => RENTED,
+            Role::Stroller => HOT.start..RENTED.end,
         };
         let mut names = vec![rng.random_range(pool.clone())];
+        if self.role == Role::Stroller && rng.random() {
+            // Else a name could seem closed for want of anyone asking for it.
+            let then = (self.progress.now()).saturating_sub(Duration::from_millis(TENANCY_MS));
+            let overdue = self.progress.names_closed_since(then);
+            names[0] = *overdue.choose(rng).unwrap_or(&names[0]);
+        }
         let mut limit = EXCLUSIVE;
-        let mut manner = if dwells { Manner::POLL } else { Manner::TRY };
+        let mut manner = match self.role {
+            Role::Dweller => Manner::POLL,
+            Role::Sprinter => Manner::TRY,
+            Role::Tenant | Role::Stroller => Manner::TRY_CALMLY,
+        };
         if self.recipe == Recipe::Fencepost {
             limit = [EXCLUSIVE, EXCLUSIVE, EXCLUSIVE, SHARED, 2, 3][rng.random_range(0..6)];
             if rng.random_bool(0.2) {
@@ -192,7 +242,10 @@ impl<'a> Worker<'a> {
                 calls: Vec::new(),
             },
             manner,
-            ttl_ms: rng.random_range(LEASE_MS),
+            ttl_ms: match self.role {
+                Role::Tenant => TENANCY_MS,
+                _ => rng.random_range(LEASE_MS),
+            },
             token: 0,
         }
     }
@@ -206,7 +259,7 @@ impl<'a> Worker<'a> {
                 }
                 Answer::Unexpected(_) => break,
                 _ if errand.manner.insists => sleep(RETRY_PAUSE),
-                _ if self.role == Role::Sprinter => break,
+                _ if self.role != Role::Dweller => break,
                 _ => {
                     if let Answer::Number(token) = self.persist(errand, Verb::Cancel) {
                         errand.token = token;
@@ -220,6 +273,9 @@ impl<'a> Worker<'a> {
     }
 
     fn hold(&mut self, errand: &mut Errand) {
+        if self.role == Role::Tenant {
+            sleep(Duration::from_millis(self.rng.random_range(0..TENANCY_MS)));
+        }
         if self.role == Role::Dweller {
             loop {
                 sleep(Duration::from_millis(self.rng.random_range(0..250)));
@@ -253,9 +309,9 @@ impl<'a> Worker<'a> {
             TIMEOUT
         };
         for _ in 0..ATTEMPTS {
-            let sent = self.progress.start.elapsed();
+            let sent = self.progress.now();
             let reply = self.router.call(tag_of(job.names[0]), &command, timeout);
-            let ended = self.progress.start.elapsed();
+            let ended = self.progress.now();
             let answer = reply.map_or(Answer::Unknown, |reply| interpret(verb, &reply));
             job.calls.push(Call {
                 verb,
