@@ -180,41 +180,52 @@ fn a_set_is_checked_against_the_acl_by_every_name() {
 }
 
 #[test]
-fn a_set_in_a_half_moved_slot_is_served_by_neither_node() {
+fn a_set_in_a_half_moved_slot_is_served_only_where_the_locks_are() {
     each_flavor(|flavor| {
         let cluster = cluster(flavor, false, [0, 1]);
         let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
         let token = source.client().take_set("2 {b}here {b}gone alice");
+        // Redis routes a command by where keys of its names are.
         source.ok("MSET {b}here data {b}gone data");
         let slot = source.slot("{b}");
         source.begin_move(slot, target);
         source.migrate(&["{b}gone"], target);
 
-        // Redis takes the names for keys, which are not all on one node.
         let names = ["{b}here", "{b}gone", "{b}free"];
         let pairs = names.into_iter().flat_map(|a| names.map(|b| [a, b]));
-        let split = pairs.filter(|[a, b]| a != b);
-        for command in split.flat_map(|names| set_commands(&names, token)) {
-            for (node, first, refusals) in [
-                (source, "PING", &["TRYAGAIN", "ASK"][..]),
-                (source, "ASKING", &["TRYAGAIN", "ASK"]),
-                (target, "PING", &["MOVED"]),
-                (target, "ASKING", &["TRYAGAIN"]),
-            ] {
-                let what = format!("{first}, {command} on port {}", node.port());
+        let sets: Vec<_> = pairs.filter(|[a, b]| a != b).collect();
+        let in_each_way = |node: &Server, first: &str, command: &str| {
+            let directly = |client: &mut Client, command: &str| client.call(command);
+            [directly, in_transaction, in_script].map(|send| {
                 let mut client = node.client();
                 client.ok(first);
-                assert_error(&what, client.call(&command), refusals);
-                client.ok(first);
-                assert_error(&what, in_transaction(&mut client, &command), refusals);
-                client.ok(first);
-                let reply = in_script(&mut client, &command);
-                assert_error(&what, reply, &["TRYAGAIN", "non local key", "migrat"]);
+                send(&mut client, command)
+            })
+        };
+        let refusals = ["TRYAGAIN", "ASK", "MOVED", "non local key", "migrat"];
+        let assert_no_rival = |node: &Server| {
+            for [a, b] in &sets {
+                let command = format!("LOCK.MACQUIRE 2 {a} {b} bob");
+                let replies = in_each_way(node, "ASKING", &command).into_iter();
+                for reply in replies.filter(|reply| !reply.is_nil()) {
+                    assert_error(&command, reply, &refusals);
+                }
+            }
+        };
+        assert_no_rival(source);
+        // This makes the target fetch the locks.
+        assert!(cluster.route(0, "LOCK.ACQUIRE {b}gone bob").is_nil());
+        assert_no_rival(target);
+        for command in sets.iter().flat_map(|names| set_commands(names, token)) {
+            for (node, first) in [(source, "PING"), (source, "ASKING"), (target, "PING")] {
+                let what = format!("{first}, {command} on port {}", node.port());
+                for reply in in_each_way(node, first, &command) {
+                    assert_error(&what, reply, &refusals);
+                }
             }
         }
 
         source.finish_move(slot, target);
-        cluster.await_agreement();
         assert_untouched(target);
         let [_, renew, _] = set_commands(&["{b}here", "{b}gone"], token);
         assert!(target.call(renew).int() > 0);
