@@ -75,6 +75,9 @@ pub const ANNOUNCE_PERIOD: Millis = Millis(1_000);
 /// The first and the longest pause between questions about slots. The other end of a move mostly
 /// learns of it within the first.
 pub const ASK_PAUSES: RangeInclusive<Millis> = Millis(5)..=Millis(250);
+/// Pages of locks that are sent unasked, one after another. Redis leaves Nagle's algorithm on for
+/// the cluster bus, so any round trip may cost 40 ms.
+pub const PAGES_PER_PULL: usize = unless_tiny(64, 2);
 /// After this a page of locks is asked for again.
 pub const PULL_PAUSE: Millis = Millis(200);
 /// After this much silence either side may give a hand-over up.

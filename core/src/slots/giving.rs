@@ -7,7 +7,7 @@ use serde_bytes::ByteBuf;
 
 use super::message::{Page, Report, Rest};
 use super::{Authority, Local, Message, NodeId, Part, Slots, Stage, Title, Titles};
-use crate::bounds::HANDOVER_PATIENCE;
+use crate::bounds::{HANDOVER_PATIENCE, PAGES_PER_PULL};
 use crate::policy::Policy;
 use crate::{Instant, KeyBuf, Position};
 
@@ -18,6 +18,8 @@ pub(super) struct Offer {
     number: u64,
     pub slots: Slots,
     last_heard: Instant,
+    /// Where the next page starts, and how many may follow it before the taker has asked again.
+    unsent: Option<(Position, usize)>,
 }
 
 impl Authority {
@@ -93,21 +95,34 @@ impl Authority {
         self.outbox.send(Some(asker), &Message::Report(report));
     }
 
-    pub(super) fn send_page<P: Policy>(
+    pub(super) fn take_pull<P: Policy>(
         &mut self,
         local: &mut Local<'_, P>,
         session: (NodeId, u64),
         asked: &Slots,
         from: Position,
     ) {
-        let clocks = local.clocks;
         if from == Position::default() && !self.offers.iter().any(|it| it.session == session) {
             self.make_offer(local, session, asked);
         }
-        let Some(offer) = self.offers.iter_mut().find(|it| it.session == session) else {
-            return;
+        if let Some(offer) = self.offers.iter_mut().find(|it| it.session == session) {
+            offer.last_heard = local.clocks.now;
+            offer.unsent = Some((from, PAGES_PER_PULL - 1));
+        }
+    }
+
+    pub(super) fn has_unsent_pages(&self) -> bool {
+        self.offers.iter().any(|offer| offer.unsent.is_some())
+    }
+
+    /// Says whether there was one to send.
+    pub(super) fn send_page<P: Policy>(&mut self, local: &mut Local<'_, P>) -> bool {
+        let mut offers = self.offers.iter_mut();
+        let Some(((from, to_follow), offer)) = offers.find_map(|it| Some((it.unsent.take()?, it)))
+        else {
+            return false;
         };
-        offer.last_heard = clocks.now;
+        let (clocks, session) = (local.clocks, offer.session);
         let (keys, next) = local.engine.walk(from, &offer.slots);
         let copy = |key: KeyBuf| {
             let record = local.engine.lock_record(clocks, key.as_key());
@@ -120,11 +135,16 @@ impl Authority {
             from,
             locks: keys.into_iter().map(copy).collect(),
             rest: match next {
-                Some(next) => Rest::From(next),
+                Some(next) if to_follow == 0 => Rest::From(next),
+                Some(next) => {
+                    offer.unsent = Some((next, to_follow - 1));
+                    Rest::Follows(next)
+                }
                 None => Rest::Done(local.engine.handover_record(clocks, &offer.slots).into()),
             },
         };
         self.outbox.send(Some(session.0), &Message::Page(page));
+        true
     }
 
     fn make_offer<P: Policy>(
@@ -145,6 +165,7 @@ impl Authority {
             number,
             slots,
             last_heard: now,
+            unsent: None,
         });
         self.reopen();
         // Their waiters must go and ask the taker.

@@ -69,7 +69,10 @@ pub struct Page {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Rest {
+    /// It must be pulled.
     From(Position),
+    /// Its first page is on its way.
+    Follows(Position),
     /// No lock is left. This node record has the giver's tokens, and its holdbacks in these slots.
     Done(ByteBuf),
 }

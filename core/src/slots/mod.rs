@@ -242,6 +242,7 @@ impl Authority {
     /// When [`step`](Self::step) or [`see`](Self::see) is next needed.
     pub(crate) fn next_due(&self) -> Instant {
         match self.part {
+            _ if self.has_unsent_pages() => Instant(0),
             _ if !self.inbox.is_empty() || !self.untidy.is_empty() || self.tidying.is_some() => {
                 Instant(0)
             }
@@ -274,6 +275,9 @@ impl Authority {
             self.hear(local, sender, message);
             return true;
         }
+        if self.send_page(local) {
+            return true;
+        }
         if self.part != Part::Primary {
             return false;
         }
@@ -302,7 +306,7 @@ impl Authority {
                 session,
                 slots,
                 from,
-            } => self.send_page(local, (sender, session), &slots, from),
+            } => self.take_pull(local, (sender, session), &slots, from),
             _ if self.part != Part::Primary => {}
             Message::Report(report) => self.take_report(local, sender, report),
             Message::Page(page) => self.take_page(local, sender, page),

@@ -232,6 +232,9 @@ impl Authority {
                 intake.from = next;
                 self.pull(clocks.now, index);
             }
+            Rest::Follows(next) => {
+                (intake.from, intake.resend_due) = (next, clocks.now + PULL_PAUSE);
+            }
             Rest::Done(record) => {
                 let slots = self.intakes.swap_remove(index).slots;
                 self.prepare(local, &slots, page.number, &record);
