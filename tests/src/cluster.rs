@@ -208,9 +208,11 @@ impl Node {
         let nodes = self.ok("CLUSTER NODES").text();
         let describe = |line: &str| {
             let fields: Vec<_> = line.split(' ').collect();
+            // A Valkey replica may go on showing a move that its primary has ended.
+            let slots = if fields[3] == "-" { &fields[8..] } else { &[] };
             // A node that has missed an epoch may claim a slot with the same one.
-            let epoch = fields.get(8).map(|_| fields[6]);
-            format!("{} {} {epoch:?} {:?}", fields[0], fields[3], &fields[8..])
+            let epoch = slots.first().map(|_| fields[6]);
+            format!("{} {} {epoch:?} {slots:?}", fields[0], fields[3])
         };
         let mut view: Vec<_> = nodes.lines().map(describe).collect();
         view.sort();
