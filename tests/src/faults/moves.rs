@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use rand::prelude::*;
 
-use super::history::Moment;
+use super::history::{Moment, Name};
 use super::outage::{Blow, Outage, Side};
-use super::recipe::TAGS;
+use super::recipe::{TAGS, key_of};
 use super::slot_move::{Ending, POLL_PAUSE, SlotMove, Step, patiently};
 use super::workload::{Progress, Role, TENANCY_MS};
 use super::{Plan, Shape, Verdict};
-use crate::{Client, Deployment, Flavor, Migration, Node};
+use crate::{Client, Deployment, Flavor, Migration, Node, Reply};
 
 const CLIENTS: [(Role, usize); 3] = [(Role::Dweller, 6), (Role::Tenant, 9), (Role::Stroller, 2)];
 /// A lease, what the module allows for skewed clocks, and time for a busy machine.
@@ -194,7 +194,11 @@ fn await_opening(site: &Deployment, progress: &Progress) -> Duration {
         node.has_its_locks() && node.info_int("fencepost_recovery_remaining_ms") == 0
     };
     loop {
-        let (closed, waited) = (progress.names_closed_since(start), progress.now() - start);
+        let (mut closed, waited) = (progress.names_closed_since(start), progress.now() - start);
+        if OPENING_TIME <= waited {
+            // On a busy machine the clients may not have got round to a name.
+            closed.retain(|&name| has_old_holder(site, name, || progress.now() - start));
+        }
         if closed.is_empty() && site.primaries().iter().all(is_open) {
             return waited;
         }
@@ -204,6 +208,12 @@ fn await_opening(site: &Deployment, progress: &Progress) -> Duration {
         );
         sleep(POLL_PAUSE);
     }
+}
+
+fn has_old_holder(site: &Deployment, name: Name, age: impl Fn() -> Duration) -> bool {
+    let info = site.route(0, &format!("LOCK.INFO {}", key_of(name)));
+    let is_old = |holder: &Reply| holder.field("held_ms").int() > age().as_millis() as i64;
+    info.field("holders").items().iter().any(is_old)
 }
 
 fn describe(site: &Deployment) -> String {

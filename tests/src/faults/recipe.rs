@@ -41,6 +41,10 @@ pub fn tag_of(name: Name) -> usize {
     usize::from(name) % TAGS.len()
 }
 
+pub fn key_of(name: Name) -> String {
+    format!("{}{name}", TAGS[tag_of(name)])
+}
+
 impl Recipe {
     /// `options` say how an acquire waits. `token` is that of the job's grant, once it has one.
     pub fn command(
@@ -51,8 +55,7 @@ impl Recipe {
         options: &str,
         token: u64,
     ) -> Vec<String> {
-        let key = |&name: &Name| format!("{}{name}", TAGS[tag_of(name)]);
-        let (first, owner) = (key(&job.names[0]), job.owner);
+        let (first, owner) = (key_of(job.names[0]), job.owner);
         let words = |line: String| line.split_ascii_whitespace().map(str::to_owned).collect();
         if self == Self::SetNx {
             let script = match verb {
@@ -69,7 +72,7 @@ impl Recipe {
         let (set, names) = match job.names.len() {
             1 => ("", first.clone()),
             count => {
-                let keys: Vec<_> = job.names.iter().map(key).collect();
+                let keys: Vec<_> = job.names.iter().copied().map(key_of).collect();
                 ("M", format!("{count} {}", keys.join(" ")))
             }
         };

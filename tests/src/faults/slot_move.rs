@@ -110,6 +110,10 @@ impl SlotMove {
             }
             (Step::Ended, Migration::Legacy) => set(second, "NODE", target),
             (Step::Started, _) => {
+                // Valkey 9.1 fails an assertion if it has keys left from an undone move of the slot.
+                if target.call(format!("CLUSTER COUNTKEYSINSLOT {}", self.slot)) != 0 {
+                    target.call("FLUSHALL");
+                }
                 let (node, command) = source.atomic_move(self.slot, target);
                 node.call(command);
             }
