@@ -61,6 +61,10 @@ impl Authority {
         round: u64,
         theirs: &Titles,
     ) {
+        // Its file may say "given" where its heir, whom that never reached, still holds the slot.
+        if self.part == Part::Primary && !self.may_give() {
+            return;
+        }
         let (now, asked) = (local.clocks.now, theirs.slots());
         let mut refused = Vec::new();
         for (slot, title) in theirs.iter() {
