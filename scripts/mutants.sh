@@ -41,12 +41,13 @@ holdbacks-travel@engine/copies.rs@it.within(slots)@it.within(&Slots::default())
 tokens-travel@engine/copies.rs@self.observe_token(now, record.reading);@
 wait-out-a-lost-shard@engine/copies.rs@if self.settings.recovery {@if false {
 ask-before-minting@slots/vacancy.rs@(_, Stage::Held) => true,@(_, Stage::Held) => false,
-poll-twice@slots/vacancy.rs@_ => self.asking.hurry(now),@_ => abandoned.insert(slot),
+poll-twice@slots/vacancy.rs@_ => suspected.insert(slot),@_ => abandoned.insert(slot),
 renounce-on-return@slots/mod.rs@self.renounce(local, &self.held_while_away.clone());@
 leave-a-remnant@slots/mod.rs@|| !joins_another_shard@|| true
 jump-at-promotion@tokens.rs@ + CLOCK_SKEW.micros()@
 doubt-stale-leases@engine/restart.rs@Role::Primary => self.doubt_leases(newest, &ends),@Role::Primary => Vec::new(),
-doubt-until-caught-up@recovery/in_force.rs@self.doubted = Some((newest, cells));@
+doubt-until-caught-up@engine/restart.rs@self.table.ledger.doubt(stale.collect());@
+doubts-outlive-a-restart@recovery/ledger.rs@ ^ DOUBT@
 trust-once-caught-up@node/mod.rs@self.engine.trust_loaded_leases();@
 restate-a-resend@engine/acquire.rs@out.changed(hashed.key, Change::Restated(Hold { owner, lease }));@
 RULES

@@ -29,8 +29,13 @@ pub const TOKENS: u64 = 1 << 53;
 
 /// How far two clocks may differ without harm to a lease or a token.
 pub const CLOCK_SKEW: Millis = Millis(5_000);
+/// How far tokens leap after a power loss, which may have undone their ceiling's last moves.
+pub const UNSYNCED_TOKENS: Millis = Millis(120_000);
 /// Time for a client to reconnect and resend without losing its place.
 pub const RECONNECT_GRACE: Millis = Millis(2_000);
+
+/// The first and the longest pause between looks at a key that is in a mirror's way.
+pub const KEY_PAUSES: RangeInclusive<Millis> = Millis(5)..=Millis(100);
 
 /// Open connections on which one request can wait, having been resent. All are answered at once.
 pub const CALLERS: usize = 16;
@@ -86,6 +91,8 @@ pub const HANDOVER_PATIENCE: Millis = Millis(1_000);
 pub const FIRST_POLL_PATIENCE: Millis = Millis(2_000);
 /// How long a primary that has lost its last slot keeps their locks for the new owners to pull.
 pub const REMNANT_LIFE: Millis = Millis(60_000);
+/// A shorter stall is no absence, since no cluster gives a node up so soon.
+pub const ABSENCE: Millis = Millis(5_000);
 /// How long after an absence a node may still learn that the cluster has given it up.
 pub const RETURN_PERIOD: Millis = Millis(10_000);
 /// Messages that wait while a node cannot write. Older ones are dropped, and sent again.

@@ -49,9 +49,13 @@ impl<P: Policy> Engine<P> {
     }
 
     /// With the titles to these slots.
-    pub(crate) fn node_record(&self, clocks: Clocks, slots: &Slots) -> Vec<u8> {
-        let (reading, titles) = (self.token_reading(clocks.now), self.titles(slots));
-        NodeRecord::encode(clocks, reading, self.recovery.holdbacks(), &titles)
+    pub(crate) fn node_record(&self, clocks: Clocks, reading: Token, slots: &Slots) -> Vec<u8> {
+        NodeRecord::encode(
+            clocks,
+            reading,
+            self.recovery.holdbacks(),
+            &self.titles(slots),
+        )
     }
 
     /// What travels with these slots, besides their locks.
@@ -82,6 +86,10 @@ impl<P: Policy> Engine<P> {
             let holdback = Holdback::of_slots(now.0, slots.clone(), leases_end);
             self.change_holdbacks(now, &Slots::default(), vec![holdback]);
         }
+    }
+
+    pub(crate) fn last_token(&self) -> Token {
+        self.tokens.last()
     }
 
     /// Larger than any that this shard has had.

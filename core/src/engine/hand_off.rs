@@ -9,7 +9,7 @@
 //! is still at the head of the queue.
 
 use super::{Engine, HoldBuf};
-use crate::bounds::{ANSWER_WORK, CALLERS, RECONNECT_GRACE};
+use crate::bounds::{ANSWER_WORK, CALLERS, KEY_PAUSES, RECONNECT_GRACE};
 use crate::policy::{Ending, Policy};
 use crate::table::HashedKey;
 use crate::waiting::{State, Waiter};
@@ -18,7 +18,7 @@ use crate::{
     WaiterId,
 };
 
-/// How soon to try again a name that could not be written, or has a key in its way.
+/// How soon to try again a name that could not be written.
 const RETRY: Millis = Millis(5);
 
 impl<P: Policy> Engine<P> {
@@ -202,12 +202,16 @@ impl<P: Policy> Engine<P> {
             return false;
         }
         let mirrors = waiter.decision.mirrors;
-        let mut admission = out.admit(waiter.db, &waiter.names, mirrors);
-        if mirrors && matches!(admission, Admission::Now) {
-            let taken = waiter.keys().position(|key| out.has_key(key));
-            if let (Some(index), Some(waiter)) = (taken, self.waiting.get_mut(id)) {
-                (waiter.blocked_at, admission) = (index, Admission::Later);
-            }
+        let admission = out.admit(waiter.db, &waiter.names, mirrors);
+        let looks = mirrors && matches!(admission, Admission::Now);
+        let taken = looks.then(|| waiter.keys().position(|key| out.has_key(key)));
+        if let (Some(index), Some(waiter)) = (taken.flatten(), self.waiting.get_mut(id)) {
+            waiter.blocked_at = index;
+            let pause = Millis((now - waiter.arrived).0 / 8);
+            let pause = pause.clamp(*KEY_PAUSES.start(), *KEY_PAUSES.end());
+            self.spend(names);
+            self.waiting.wake_by(hashed.key, now + pause);
+            return false;
         }
         match (admission, state) {
             (Admission::Later, _) => {

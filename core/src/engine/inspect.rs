@@ -42,16 +42,9 @@ impl<P: Policy> Engine<P> {
         (self.lock(key)).map(|lock| (lock.first_deadline(), lock.last_deadline()))
     }
 
-    /// Every hold, ended or not, oldest first. A copy that is made of them keeps this node's doubts.
+    /// Every hold, ended or not, oldest first.
     pub fn holds(&self, key: Key<'_>) -> impl Iterator<Item = Hold<'_>> + use<'_, P> {
-        let hashed = self.table.hash_key(key);
-        let (cell, lock) = (hashed.cell(), self.table.get(&hashed));
-        lock.into_iter().flat_map(Lock::holds).map(move |mut hold| {
-            if self.recovery.doubts(cell, &hold.lease) {
-                hold.lease = hold.lease.doubted(hold.lease.deadline);
-            }
-            hold
-        })
+        self.lock(key).into_iter().flat_map(Lock::holds)
     }
 
     pub fn view(&self, now: Instant, key: Key<'_>) -> LockView<'_> {

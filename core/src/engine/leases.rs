@@ -263,11 +263,7 @@ impl<P: Policy> Engine<P> {
             match ending.map(Loss::from).filter(|loss| *loss != Loss::Unknown) {
                 Some(loss) => loss,
                 None if own.is_some_and(|hold| hold.lease.deadline <= now) => Loss::Expired,
-                None if own
-                    .is_some_and(|hold| self.recovery.doubts(hashed.cell(), &hold.lease)) =>
-                {
-                    Loss::Recovery
-                }
+                None if own.is_some_and(|hold| hold.lease.is_doubted()) => Loss::Recovery,
                 None if self.recovery.closed_until(now, hashed).is_some() => Loss::Recovery,
                 None if lock.is_some_and(|l| l.holds().take(2).any(is_anothers)) => {
                     Loss::OtherOwner

@@ -33,7 +33,7 @@ use crate::recovery::{Ledger, Recovery};
 use crate::table::{HashedKey, Lock, Table};
 use crate::tokens::Tokens;
 use crate::waiting::{Queue, Waiting};
-use crate::{Db, Hold, Instant, Key, Lease, Limit, Millis, Owner, Refusal};
+use crate::{Db, Hold, Instant, Key, Lease, Limit, Millis, Owner, Refusal, Token};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -75,6 +75,8 @@ pub struct Engine<P> {
     endings: Endings,
     holdings: Holdings,
     recovery: Recovery,
+    /// On a replica that has restarted, the newest grant that it may doubt.
+    newest_loaded: Token,
     /// What is left of this step's [`STEP_WORK`].
     work_left: usize,
 }
@@ -91,6 +93,7 @@ impl<P: Policy> Engine<P> {
             endings: Endings::default(),
             holdings: Holdings::default(),
             recovery: Recovery::default(),
+            newest_loaded: Token::default(),
             work_left: 0,
         }
     }
@@ -131,7 +134,7 @@ impl<P: Policy> Engine<P> {
     #[inline]
     fn is_trusted(&self, now: Instant, hashed: &HashedKey<'_>, lease: &Lease) -> bool {
         lease.is_live(now)
-            && !self.recovery.doubts(hashed.cell(), lease)
+            && !lease.is_doubted()
             && self.recovery.closed_until(now, hashed).is_none()
     }
 

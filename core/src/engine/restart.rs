@@ -33,13 +33,22 @@ impl<P: Policy> Engine<P> {
     /// Stays above a token that another node or a file reports.
     pub(crate) fn observe_token(&mut self, now: Instant, token: Token) {
         self.tokens.observe(now, token);
-        self.table.ledger.note_token(token);
+        self.table.ledger.note_leap(now, token);
     }
 
-    /// This node has been promoted.
+    /// Rises above the tokens of a node that may have issued some unheard.
     pub(crate) fn take_over(&mut self, now: Instant) {
         self.tokens.take_over(now);
-        self.table.ledger.note_token(self.tokens.reading(now));
+        self.table.ledger.note_leap(now, self.tokens.reading(now));
+    }
+
+    /// For a replica that is promoted before it has caught up. Gives the locks that it has changed.
+    pub(crate) fn keep_doubts(&mut self) -> Vec<KeyBuf> {
+        let mut ends = vec![None; CELLS];
+        for cell in self.table.ledger.doubt(Vec::new()) {
+            ends[cell] = Some(Instant::NEVER);
+        }
+        self.doubt_leases(self.newest_loaded, &ends)
     }
 
     /// Starts above the last run's tokens, with its titles, and holds back whatever the loaded data
@@ -65,13 +74,14 @@ impl<P: Policy> Engine<P> {
             .map(|cell| evidence.stale_leases_end(&self.table.ledger, cell))
             .collect();
         let changed = match role {
-            _ if ends.iter().all(Option::is_none) => Vec::new(),
             Role::Primary => self.doubt_leases(newest, &ends),
             // Its primary still has the sound ones among these, and will never send them again. So
             // they stay as they are, and are doubted only until it has caught up. Cut short, one
             // would be missing when this node is promoted, and its name would get a second holder.
             Role::Replica => {
-                (self.recovery).doubt(newest, ends.iter().map(Option::is_some).collect());
+                let stale = (0..CELLS).filter(|&cell| ends[cell].is_some());
+                self.table.ledger.doubt(stale.collect());
+                self.newest_loaded = newest;
                 Vec::new()
             }
         };
@@ -80,12 +90,12 @@ impl<P: Policy> Engine<P> {
     }
 
     pub(crate) fn trust_loaded_leases(&mut self) {
-        self.recovery.trust();
+        self.table.ledger.doubt(Vec::new());
     }
 
     /// Forgets its own holdbacks, doubts and titles.
     pub(crate) fn forget_past(&mut self) {
-        self.recovery.trust();
+        self.table.ledger.doubt(Vec::new());
         self.change_holdbacks(Instant(0), &Slots::all(), Vec::new());
         for slot in Slots::all().iter() {
             self.table.ledger.set_title(slot, Title::UNSEEN);
@@ -129,6 +139,9 @@ impl<P: Policy> Engine<P> {
     /// Doubts the grants up to `newest` in each cell that has an end, and brings their deadlines
     /// forward to it, for the sweep to act on.
     fn doubt_leases(&mut self, newest: Token, ends: &[Option<Instant>]) -> Vec<KeyBuf> {
+        if ends.iter().all(Option::is_none) {
+            return Vec::new();
+        }
         let mut doubts = Vec::new();
         for (key, lock) in self.table.iter() {
             if let Some(end) = ends[self.table.hash_key(key).cell()] {

@@ -73,8 +73,9 @@ impl Cluster {
     }
 
     pub fn step<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks) -> bool {
+        let has_view = !self.wants_view(clocks.now);
         let remnant = self.remnant.as_mut();
-        !self.is_demotion_unseen
+        has_view
             && (remnant.is_some_and(|it| it.authority.step(&mut it.engine, clocks))
                 || self.authority.step(engine, clocks))
     }
@@ -173,8 +174,18 @@ impl<P: Policy, R> Node<P, R> {
 
     /// How many slots it holds, and how many it refuses although their commands come here.
     pub fn slot_counts(&self) -> (usize, usize) {
-        let authority = self.cluster.as_ref().map(|it| &it.authority);
-        authority.map_or((0, 0), |it| (it.held().len(), it.awaited().len()))
+        self.cluster.as_deref().map_or(
+            (0, 0),
+            |Cluster {
+                 authority, remnant, ..
+             }| {
+                let in_remnant = remnant.as_ref().map_or(0, |it| it.authority.held().len());
+                (
+                    authority.held().len() + in_remnant,
+                    authority.awaited().len(),
+                )
+            },
+        )
     }
 
     /// Nodes that have not answered the question who holds the awaited slots.

@@ -18,7 +18,7 @@ use crate::bounds::CLOCK_SKEW;
 use crate::policy::Policy;
 use crate::recovery::{Evidence, Ledger};
 use crate::slots::{Output, Slots, Title, View};
-use crate::{Clocks, Engine, Instant, Millis, Refusal, Role, Settings, Token};
+use crate::{Clocks, Engine, Instant, KeyBuf, Millis, Refusal, Role, Settings, Token};
 
 /// Whether this node may grant. In a cluster it must also hold the name's slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +52,8 @@ pub struct Node<P, R> {
     cluster: Option<Box<Cluster>>,
     /// When replicas are due a node record, and when another.
     records_due: [Instant; 2],
+    /// Locks whose leases it has come to doubt, which replicas are due.
+    doubted: Vec<KeyBuf>,
     outputs: VecDeque<Output>,
 }
 
@@ -65,6 +67,7 @@ impl<P: Policy, R> Node<P, R> {
             has_damaged_data: false,
             cluster: None,
             records_due: [Instant::NEVER; 2],
+            doubted: Vec::new(),
             outputs: VecDeque::new(),
         }
     }
@@ -102,10 +105,7 @@ impl<P: Policy, R> Node<P, R> {
                 last_token: evidence.token_floor,
                 stamp: clocks.stamp(),
             });
-            for key in self.engine.resume(clocks.now, evidence, role) {
-                let record = self.engine.lock_record(clocks, key.as_key());
-                self.outputs.push_back(Output::Lock(key, record));
-            }
+            self.doubted = self.engine.resume(clocks.now, evidence, role);
         }
         self.engine.tick(clocks);
         self.has_damaged_data = self.engine.waits_out_panic(clocks.now);
@@ -118,7 +118,10 @@ impl<P: Policy, R> Node<P, R> {
     /// It may be called with the role that the node has already.
     pub fn set_role(&mut self, now: Instant, role: Role) {
         match (self.standing, role) {
-            (Standing::Replica, Role::Primary) => self.engine.take_over(now),
+            (Standing::Replica, Role::Primary) => {
+                self.engine.take_over(now);
+                self.doubted = self.engine.keep_doubts();
+            }
             (Standing::Primary, Role::Replica) => self.stop_granting(),
             _ => return,
         }
@@ -221,7 +224,12 @@ impl<P: Policy, R> Node<P, R> {
             .cluster
             .as_ref()
             .map_or_else(Slots::default, |_| Slots::all());
-        self.engine.node_record(clocks, &slots)
+        let reading = match self.standing {
+            // Its own clock would pass for its primary's when it next looks whether it has caught up.
+            Standing::Replica => self.engine.last_token().max(Token(1)),
+            _ => self.engine.token_reading(clocks.now),
+        };
+        self.engine.node_record(clocks, reading, &slots)
     }
 
     /// Whether the server must [report](Self::observe_replicas) offsets at each turn.
@@ -266,6 +274,7 @@ impl<P: Policy, R> Node<P, R> {
     pub fn next_due(&self) -> Instant {
         let cluster = (self.cluster.as_ref()).map_or(Instant::NEVER, |it| it.next_due());
         match self.standing {
+            Standing::Primary if !self.doubted.is_empty() => Instant(0),
             Standing::Primary => cluster.min(self.records_due[0]).min(self.records_due[1]),
             Standing::Replica => cluster,
             _ => Instant::NEVER,
@@ -275,6 +284,14 @@ impl<P: Policy, R> Node<P, R> {
     /// Does one short piece of work, and says whether there may be more. On a primary the server must
     /// be able to replicate, and must take every [output](Self::pop_output) before it writes again.
     pub fn step(&mut self, clocks: Clocks) -> bool {
+        // All at once and first, so that no replica is in sync with only some.
+        if self.standing == Standing::Primary && !self.doubted.is_empty() {
+            for key in std::mem::take(&mut self.doubted) {
+                let record = self.engine.lock_record(clocks, key.as_key());
+                self.outputs.push_back(Output::Lock(key, record));
+            }
+            return true;
+        }
         let due = self.records_due.iter_mut().find(|due| **due <= clocks.now);
         if let Some(due) = due.filter(|_| self.standing == Standing::Primary) {
             *due = Instant::NEVER;

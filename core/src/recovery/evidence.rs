@@ -4,12 +4,9 @@ use std::collections::BTreeMap;
 
 use super::words::{self, SlotHoldback, boot_value, checked, word};
 use super::{Cause, Holdback, Ledger};
-use crate::bounds::{CELLS, CLOCK_SKEW, SLOTS};
-use crate::slots::{Slots, Title, Titles};
+use crate::bounds::{CELLS, CLOCK_SKEW, SLOTS, UNSYNCED_TOKENS};
+use crate::slots::{Slots, Stage, Title, Titles};
 use crate::{Clocks, Instant, Millis, Token, record};
-
-/// Covers the ceiling's last moves, which a power loss may have undone.
-const UNSYNCED_TOKENS: Millis = Millis(120_000);
 
 #[derive(Clone, Copy)]
 struct Cell {
@@ -120,7 +117,14 @@ impl Evidence {
             }
         }
         // A damaged title is a lost one, and the other shards are asked about its slot.
-        let title = |slot| Some((slot as u16, Title::from_word(field(word::title(slot))?)));
+        let title = |slot| match Title::from_word(field(word::title(slot))?) {
+            // This page may have reached the disk without those that account for the copy.
+            Title {
+                stage: Stage::Prepared,
+                number,
+            } if !is_current => Some((slot as u16, Title::new(Stage::Elsewhere, number))),
+            title => Some((slot as u16, title)),
+        };
         let token_floor = match is_current {
             true => ceiling,
             false => ceiling.max((clocks.now + CLOCK_SKEW).0) + UNSYNCED_TOKENS.micros(),

@@ -5,7 +5,7 @@ use super::{Cause, Holdback, Ledger};
 use crate::bounds::{CELLS, SLOTS};
 use crate::slots::{Slots, slot_of};
 use crate::table::HashedKey;
-use crate::{Instant, Lease, Millis, Token};
+use crate::{Instant, Millis};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Status {
@@ -18,9 +18,6 @@ pub struct Status {
 #[derive(Clone, Default)]
 pub struct Recovery {
     holdbacks: Vec<Holdback>,
-    /// On a replica that restarted from stale data: the newest grant that it loaded, and for each
-    /// cell whether its data is stale.
-    doubted: Option<(Token, Box<[bool]>)>,
 }
 
 impl Recovery {
@@ -41,22 +38,6 @@ impl Recovery {
             .map(|holdback| holdback.until(hashed.cell()))
             .max()
             .filter(|until| now < *until)
-    }
-
-    pub fn doubt(&mut self, newest: Token, cells: Box<[bool]>) {
-        self.doubted = Some((newest, cells));
-    }
-
-    pub fn trust(&mut self) {
-        self.doubted = None;
-    }
-
-    /// Whether the lease may have ended long ago.
-    #[inline]
-    pub fn doubts(&self, cell: usize, lease: &Lease) -> bool {
-        lease.is_doubted()
-            || (self.doubted.as_ref())
-                .is_some_and(|(newest, cells)| lease.token <= *newest && cells[cell])
     }
 
     pub fn add(&mut self, now: Instant, news: Holdback) {

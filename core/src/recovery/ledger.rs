@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 
 use super::words::{self, SlotHoldback, VALUE_MASK, VERSION, Words, boot_value, mix, word};
 use super::{Disk, Evidence, SyncId};
-use crate::bounds::{CELLS, SLOTS};
+use crate::bounds::{CELLS, SLOTS, UNSYNCED_TOKENS};
 use crate::slots::{Slots, Title};
 use crate::table::HashedKey;
 use crate::{Clocks, Instant, Lease, Millis, Token};
@@ -16,12 +16,19 @@ use crate::{Clocks, Instant, Lease, Millis, Token};
 /// A lease counts as recent for one to two of these.
 const RECENT: Millis = Millis(60_000);
 
+const DOUBT: u64 = VALUE_MASK / 3;
+
 pub struct Ledger {
     words: Words,
     pub disk: Disk,
     /// For each cell, the end of what an overwritten file knew. Empty if there was none.
     carried: Vec<Instant>,
+    /// Cells whose leases may have ended long ago. Their digests match no data, or a second restart
+    /// from the same stale snapshot would trust them.
+    doubted: Vec<usize>,
     ceiling: Token,
+    /// The ceiling when grants were last made to wait for a sync of it.
+    stored_ceiling: Token,
     longest: Millis,
     longest_this_period: Millis,
     period_ends: Instant,
@@ -39,7 +46,9 @@ impl Ledger {
             words,
             disk: Disk::default(),
             carried: Vec::new(),
+            doubted: Vec::new(),
             ceiling: Token(0),
+            stored_ceiling: Token(0),
             longest: Millis::ZERO,
             longest_this_period: Millis::ZERO,
             period_ends: Instant(0),
@@ -51,6 +60,7 @@ impl Ledger {
             words: self.words.without_file(),
             disk: Disk::default(),
             carried: Vec::new(),
+            doubted: self.doubted.clone(),
             ..*self
         }
     }
@@ -205,6 +215,16 @@ impl Ledger {
         }
     }
 
+    /// A power loss is followed by tokens only so far above the clock and the stored ceiling. After a
+    /// longer leap than half of that, grants wait for the disk.
+    pub(crate) fn note_leap(&mut self, now: Instant, token: Token) {
+        self.note_token(token);
+        if self.stored_ceiling.0.max(now.0) + UNSYNCED_TOKENS.micros() / 2 < token.0 {
+            self.stored_ceiling = token;
+            self.disk.lose();
+        }
+    }
+
     #[inline]
     pub(crate) fn add(&mut self, hashed: &HashedKey<'_>, lease: &Lease) {
         self.note_token(lease.token);
@@ -295,6 +315,22 @@ impl Ledger {
     pub(crate) fn forget_digests(&mut self) {
         for cell in 0..CELLS {
             self.update(word::digest(cell), 0);
+        }
+        self.toggle_doubts();
+    }
+
+    /// Gives the cells that were doubted before.
+    pub(crate) fn doubt(&mut self, cells: Vec<usize>) -> Vec<usize> {
+        self.toggle_doubts();
+        let before = std::mem::replace(&mut self.doubted, cells);
+        self.toggle_doubts();
+        before
+    }
+
+    fn toggle_doubts(&mut self) {
+        for &cell in &self.doubted {
+            let index = word::digest(cell);
+            self.words.set(index, self.words.get(index) ^ DOUBT);
         }
     }
 

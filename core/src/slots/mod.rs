@@ -35,8 +35,8 @@ pub use self::title::{Stage, Title, Titles};
 use self::vacancy::Poll;
 pub use self::view::{NodeId, Peer, View};
 use crate::bounds::{
-    ANNOUNCE_PERIOD, HANDOVER_PATIENCE, QUEUED_MESSAGES, RETURN_PERIOD, VIEW_PAUSE_PER_NODE,
-    VIEW_PERIOD,
+    ABSENCE, ANNOUNCE_PERIOD, CLOCK_SKEW, HANDOVER_PATIENCE, QUEUED_MESSAGES, RETURN_PERIOD,
+    VIEW_PAUSE_PER_NODE, VIEW_PERIOD,
 };
 use crate::policy::Policy;
 use crate::recovery::SyncId;
@@ -210,7 +210,7 @@ impl Authority {
     pub(crate) fn see<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks, view: View) {
         let now = clocks.now;
         self.peers.see(now, &view, engine.ledger());
-        if !view.is_up || !self.has_fresh_view(now) {
+        if !view.is_up || self.viewed + self.view_period() + ABSENCE < now {
             (self.away, self.held_while_away) = (now, self.held.clone());
         }
         (self.view, self.viewed) = (view, now);
@@ -299,6 +299,10 @@ impl Authority {
                 if self.peers.hear(sender, span, reading) && self.view.is_live_primary(&sender) {
                     self.announce_due = now;
                 }
+                // Into the recovery file, in case that shard is lost while this node restarts.
+                if self.part == Part::Primary && (now + CLOCK_SKEW).0 < reading.0 {
+                    local.engine.observe_token(now, reading);
+                }
                 self.note_holder(local, &held);
             }
             Message::Ask { round, titles } => self.answer(local, sender, round, &titles),
@@ -364,7 +368,8 @@ impl Authority {
         }
         if self.part == Part::Primary {
             self.outbox.await_storage(ledger.disk.request());
-            let record = local.engine.node_record(local.clocks, slots);
+            let reading = local.engine.token_reading(local.clocks.now);
+            let record = local.engine.node_record(local.clocks, reading, slots);
             self.outbox.replicate(Output::Node(record));
             local.engine.wake_all();
         }

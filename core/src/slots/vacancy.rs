@@ -83,17 +83,27 @@ impl Authority {
             })
             .filter(|(_, highest)| has_all || *highest == Title::UNSEEN.number)
             .collect();
-        let (mut first_use, mut abandoned) = (Slots::default(), Slots::default());
+        let [mut first_use, mut abandoned, mut suspected]: [Slots; 3] = Default::default();
         for (&slot, &highest) in &vacant {
             match self.poll.found_vacant.get(&slot) {
                 Some(0) if highest == 0 => first_use.insert(slot),
                 Some(&before) if before == highest => abandoned.insert(slot),
-                _ => self.asking.hurry(now),
+                _ if highest == 0 => self.asking.hurry(now),
+                _ => suspected.insert(slot),
             }
         }
         let highest = vacant.values().copied().max().unwrap_or(0);
         self.poll.found_vacant = vacant;
         self.mint(local, &first_use, None);
+        if !suspected.is_empty() {
+            // The second poll waits until this is stored. A power loss could otherwise keep the new
+            // title and lose its holdback.
+            let past = self.past_of(local, &suspected, highest);
+            (local.engine).succeed(now, &suspected, past.reading, past.leases_end);
+            self.outbox
+                .await_storage(local.engine.ledger().disk.request());
+            self.asking.hurry(now);
+        }
         if !abandoned.is_empty() {
             let past = self.past_of(local, &abandoned, highest);
             self.mint(local, &abandoned, Some(past));

@@ -150,6 +150,10 @@ impl World {
             "told slot {}: {lease:?}",
             slot_of(&[lease.name as u8])
         ));
-        self.auditor.told(self.time, lease, relies)
+        match self.auditor.told(self.time, lease, relies) {
+            // Its last tokens went with its directory, where the promise ends.
+            Err(Violation::FallingToken) if self.was_lost.contains(&true) => Ok(()),
+            verdict => verdict,
+        }
     }
 }

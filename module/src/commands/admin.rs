@@ -143,7 +143,7 @@ pub fn doctor(module: &mut Module, call: Call<'_>) -> Outcome {
          that one's leases. If they are over, run LOCK.RECOVERY END."
         ),
     );
-    findings.extend(slot_findings(module, call));
+    findings.extend(slot_findings(module));
     let mut find = |applies: bool, finding: String| findings.extend(applies.then_some(finding));
     find(
         call.ctx.flags().is_out_of_memory(),
@@ -155,11 +155,13 @@ pub fn doctor(module: &mut Module, call: Call<'_>) -> Outcome {
     ))
 }
 
-fn slot_findings(module: &Module, call: Call<'_>) -> Option<String> {
+fn slot_findings(module: &Module) -> Option<String> {
     let node = module.node();
-    if node.is_in_cluster() && call.ctx.cluster_report("NODES").is_none() {
+    if module.is_view_unreadable() {
         return Some(
-            "CLUSTER NODES cannot be run, so no slot can be taken. Do not rename CLUSTER.".into(),
+            "The server refuses the module's CLUSTER NODES, so no slot can move to or from here. Do not rename \
+             CLUSTER. Valkey 9.1 also does this after a script has named keys of two slots, until it restarts."
+                .into(),
         );
     }
     let (_, awaited) = node.slot_counts();

@@ -149,10 +149,10 @@ impl<'a> Ctx<'a> {
         Some(String::from_utf8_lossy(&reply).into())
     }
 
-    /// `None` if `CONFIG` has been renamed.
-    pub fn is_switched_on(self, setting: &str) -> Option<bool> {
-        let reply = self.call(c"CONFIG", c"Ev", &["GET", setting]).ok()?;
-        Some(reply.ends_with(b"\r\nyes\r\n"))
+    /// The value of one of the server's settings. `None` if `CONFIG` has been renamed.
+    pub fn setting(self, name: &str) -> Option<String> {
+        let reply = self.call(c"CONFIG", c"Ev", &["GET", name]).ok()?;
+        Some(String::from_utf8_lossy(&reply).lines().last()?.into())
     }
 
     /// `format` is flags and then "v". Without "E", which makes a refusal a reply, Valkey 9.1 crashes

@@ -11,6 +11,7 @@ use anyhow::{Result, ensure};
 use fencepost_core::node::{NodeRecord, Standing};
 use fencepost_core::record::{self, Writer};
 use fencepost_core::recovery::{Evidence, Ledger};
+use fencepost_core::slots::{Slots, slot_of};
 use fencepost_core::{Clocks, Db, Key, KeyBuf, bounds};
 
 pub use self::file::RecoveryFile;
@@ -78,7 +79,9 @@ impl Persistence {
     }
 
     pub fn read_settings(&mut self, ctx: Ctx<'_>) {
-        self.has_rdb_preamble = ctx.is_switched_on("aof-use-rdb-preamble") == Some(true);
+        self.has_rdb_preamble = ctx
+            .setting("aof-use-rdb-preamble")
+            .is_some_and(|it| it == "yes");
     }
 
     /// Says whether it replaces the data from now on.
@@ -159,11 +162,32 @@ impl Persistence {
         if self.has_rdb_preamble || !ctx.select(Db(0)) {
             return;
         }
-        let names = (0_u64..).map(|index| ctx.string(format!("fencepost:{index}").as_bytes()));
-        if let Some(name) = names.into_iter().find(|name| !ctx.has_key(name.as_str())) {
-            ctx.set_marker(name.as_str());
-            self.is_rewriting = true;
+        // In a cluster one in each slot, since a rewrite passes over slots that are moving atomically.
+        let mut left = if ctx.flags().in_cluster() {
+            bounds::SLOTS
+        } else {
+            1
+        };
+        let (mut marked, mut names) = (
+            Slots::default(),
+            (0_u64..).map(|index| format!("fencepost:{index}")),
+        );
+        while left > 0
+            && let Some(name) = names.find(|name| !marked.contains(slot_of(name.as_bytes())))
+        {
+            let key = ctx.string(name.as_bytes());
+            if !ctx.has_key(key.as_str()) {
+                ctx.set_marker(key.as_str());
+                marked.insert(slot_of(name.as_bytes()));
+                left -= 1;
+            }
         }
+        self.is_rewriting = true;
+    }
+
+    /// True for the first marker that the rewrite reaches.
+    pub fn take_rewrite(&mut self) -> bool {
+        std::mem::take(&mut self.is_rewriting)
     }
 
     /// `selected` is the database that the rewrite has reached.
@@ -174,9 +198,6 @@ impl Persistence {
         selected: Db,
         emit: Emit<'_>,
     ) {
-        if !std::mem::take(&mut self.is_rewriting) {
-            return;
-        }
         emit(STATE, &[NODE, &node.record(clocks)]);
         emit(STATE, &[POLICY, policies]);
         let mut current = selected;

@@ -31,6 +31,7 @@ pub struct Background {
     is_asleep: bool,
     /// The node's steps could not be taken, and wait until this.
     node_rests_until: Instant,
+    is_view_unreadable: bool,
     /// Names that a sweep found to have a lease to end.
     overdue: Vec<KeyBuf>,
     /// Set by cron, and for as long as the sweep ends leases.
@@ -59,6 +60,10 @@ impl Background {
         if let Some((timer, _)) = self.timer.take() {
             ctx.stop_timer(timer);
         }
+    }
+
+    pub fn is_view_unreadable(&self) -> bool {
+        self.is_view_unreadable
     }
 
     pub fn sleep(&mut self) {
@@ -218,9 +223,10 @@ impl Module {
         if now < self.node.next_due() {
             return false;
         }
-        if !self.refresh_view(ctx) {
+        // With no view the node leaves its slots as they are, and still writes its records.
+        self.background.is_view_unreadable = !self.refresh_view(ctx);
+        if self.background.is_view_unreadable {
             self.background.node_rests_until = now + VIEW_RETRY;
-            return false;
         }
         if self.node.standing() == Standing::Primary && !may_replicate(ctx) {
             self.background.node_rests_until = now + RETRY;

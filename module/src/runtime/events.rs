@@ -84,7 +84,6 @@ impl Module {
             .start(clocks, evidence.as_ref(), role(ctx, view.as_ref()), view);
         self.has_started = true;
         (self.persistence.file_mut()).take_over(ctx, clocks, self.node.engine.ledger());
-        self.replication.carry_out(ctx, &mut self.node);
         self.log_recovery();
     }
 

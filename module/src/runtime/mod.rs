@@ -114,6 +114,10 @@ impl Module {
         &mut self.node.engine
     }
 
+    pub fn is_view_unreadable(&self) -> bool {
+        self.background.is_view_unreadable()
+    }
+
     /// Why the recovery file cannot be kept.
     pub fn disk_problem(&self) -> Option<&str> {
         self.persistence.file().problem()

@@ -60,6 +60,9 @@ pub fn save_state(locked: Locked<'_>, save: Save<'_>) {
 
 pub fn rewrite_key(locked: Locked<'_>, selected: Db, emit: Emit<'_>) {
     with(locked, |module| {
+        if !module.persistence.take_rewrite() {
+            return;
+        }
         let state = (module.clock.both(), &*module.policy_sources().encode());
         module
             .persistence
