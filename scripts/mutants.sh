@@ -31,18 +31,18 @@ while IFS='@' read -r rule file old new; do
         missed+=("$rule")
     fi
 done <<'RULES'
-freeze-while-copied@slots/mod.rs@self.open -= &offer.slots;@
+freeze-while-copied@slots/holding.rs@self.open -= &offer.slots;@
 store-before-speaking@slots/outbox.rs@(message, self.changes.back_mut())@(message, None::<&mut Change>)
 titles-reach-replicas@node/mod.rs@&& replicas.confirm(offset, settings.sync_replicas)@
 titles-reach-the-disk@node/mod.rs@disk.has_ended(sync) ||@true ||
 titles-from-the-file@engine/restart.rs@self.take_titles(&evidence.titles, |_, stored| stored);@
-drop-stray-locks@slots/mod.rs@=> self.untidy.insert(slot),@=> {}
+drop-stray-locks@slots/holding.rs@=> self.untidy.insert(slot),@=> {}
 holdbacks-travel@engine/copies.rs@it.within(slots)@it.within(&Slots::default())
 tokens-travel@engine/copies.rs@self.observe_token(now, record.reading);@
 wait-out-a-lost-shard@engine/copies.rs@if self.settings.recovery {@if false {
 ask-before-minting@slots/vacancy.rs@(_, Stage::Held) => true,@(_, Stage::Held) => false,
 poll-twice@slots/vacancy.rs@_ => suspected.insert(slot),@_ => abandoned.insert(slot),
-renounce-on-return@slots/mod.rs@self.renounce(local, &self.held_while_away.clone());@
+renounce-on-return@slots/holding.rs@self.renounce(local, &self.held_while_away.clone());@
 leave-a-remnant@slots/mod.rs@|| !joins_another_shard@|| true
 jump-at-promotion@tokens.rs@ + CLOCK_SKEW.micros()@
 doubt-stale-leases@engine/restart.rs@Role::Primary => self.doubt_leases(newest, &ends),@Role::Primary => Vec::new(),

@@ -255,3 +255,17 @@ fn across_nodes_a_cycle_goes_unseen_and_sorted_order_prevents_it() {
         });
     });
 }
+
+#[test]
+fn a_rewrite_with_no_preamble_keeps_a_nodes_locks() {
+    each_flavor(|flavor| {
+        let args = "--appendonly yes --appendfsync always --aof-use-rdb-preamble no";
+        let mut cluster = Deployment::cluster(false, |_| Server::builder(flavor).args(args));
+        let token = cluster.nodes[0].client().take("{b}job alice");
+        cluster.nodes[0].rewrite_aof();
+        cluster.nodes[0].restart();
+        cluster.settle();
+        assert_eq!(cluster.nodes[0].call("DBSIZE"), 0);
+        cluster.nodes[0].client().release("{b}job alice", token);
+    });
+}

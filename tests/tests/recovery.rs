@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use fencepost_core::recovery::Ledger;
-use fencepost_tests::{Deployment, Holds, Link, Server, each_flavor, eventually};
+use fencepost_tests::{Client, Deployment, Holds, Link, Server, each_flavor, eventually, wait_for};
 use rand::prelude::*;
 
 fn is_recovering(server: &Server) -> bool {
@@ -318,6 +318,56 @@ fn a_replica_that_crashed_and_is_promoted_before_it_catches_up_trusts_no_stale_g
             .error("NOTHELD");
         let resent = client.call("LOCK.ACQUIRE job alice");
         assert!(resent.is_nil() || resent.token() > later);
+    });
+}
+
+#[test]
+fn a_replica_that_restarts_twice_before_it_catches_up_trusts_just_what_it_should() {
+    each_flavor(|flavor| {
+        for catches_up in [true, false] {
+            let mut pair = Deployment::pair(Server::builder(flavor), Server::builder(flavor));
+            let mut client = pair.nodes[0].client();
+            let stale = client.take("job alice");
+            let saved = take_many(&pair.nodes[0], "saved", 200);
+            pair.nodes[1].ok("SAVE");
+            client.release("job alice", stale);
+            take_many(&pair.nodes[0], "later", 2000);
+            pair.nodes[0].feed.set(Link::Cut);
+            let feed = pair.nodes[0].feed.port();
+            pair.nodes[1].restart_behind(feed);
+            pair.nodes[1].ok("SAVE");
+            pair.nodes[1].restart_behind(feed);
+            if catches_up {
+                pair.nodes[0].feed.set(Link::Open);
+                pair.settle();
+                pair.switch_over(0, 1);
+                assert_all_renew(&pair.nodes[1], &saved);
+            } else {
+                pair.nodes[1].ok("REPLICAOF NO ONE");
+            }
+            (pair.nodes[1].call(format!("LOCK.CHECK job {stale}"))).error("NOTHELD");
+        }
+    });
+}
+
+#[test]
+fn a_pause_that_begins_during_the_load_only_delays_grants() {
+    each_flavor(|flavor| {
+        let slow = "--key-load-delay 1000 --loading-process-events-interval-bytes 1024";
+        let mut server = Server::builder(flavor).args(slow).start();
+        let stale = server.client().take("job alice");
+        server.ok("DEBUG POPULATE 1000 filler 100");
+        server.ok("SAVE");
+        server.client().release("job alice", stale);
+        server.kill();
+        server.launch();
+        let mut client = wait_for("it listens", || Client::try_connect(server.port()).ok());
+        client.ok("CLIENT PAUSE 600000 WRITE");
+        server.await_info("loading", 0);
+        client.ok("LOCK.INFO job");
+        client.ok("CLIENT UNPAUSE");
+        assert!(client.take("job bob WAIT 600000") > stale);
+        assert_eq!(server.info_int("fencepost_internal_errors"), 0);
     });
 }
 

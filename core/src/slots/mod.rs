@@ -9,10 +9,12 @@
 //! | `taking.rs`  | Asks for slots, and copies their locks                         |
 //! | `giving.rs`  | Answers, freezes slots while they are copied, and lets them go |
 //! | `vacancy.rs` | Takes slots that no shard holds                                |
-//! | `peers.rs`   | Knows how long an absent node's leases may run                 |
+//! | `holding.rs` | Changes titles, and drops the locks of slots that have left    |
+//! | `peers.rs`   | Announces, and knows how long an absent node's leases may run  |
 //! | `outbox.rs`  | Keeps quiet about a title until it is stored                   |
 
 mod giving;
+mod holding;
 mod message;
 mod outbox;
 mod peers;
@@ -35,8 +37,8 @@ pub use self::title::{Stage, Title, Titles};
 use self::vacancy::Poll;
 pub use self::view::{NodeId, Peer, View};
 use crate::bounds::{
-    ABSENCE, ANNOUNCE_PERIOD, CLOCK_SKEW, HANDOVER_PATIENCE, QUEUED_MESSAGES, RETURN_PERIOD,
-    VIEW_PAUSE_PER_NODE, VIEW_PERIOD,
+    ABSENCE, ANNOUNCE_PERIOD, CLOCK_SKEW, HANDOVER_PATIENCE, QUEUED_MESSAGES, VIEW_PAUSE_PER_NODE,
+    VIEW_PERIOD,
 };
 use crate::policy::Policy;
 use crate::recovery::SyncId;
@@ -254,23 +256,7 @@ impl Authority {
     /// Does one short piece of work, and says whether there may be more.
     pub(crate) fn step<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks) -> bool {
         let local = &mut Local { engine, clocks };
-        if self.part == Part::Primary && self.view.is_in_no_cluster() {
-            // A replica that is reset would otherwise rejoin with a copy of its old shard's titles.
-            let mut kept = self.held.clone();
-            kept |= &self.prepared;
-            self.renounce(local, &kept);
-        }
-        if self.part == Part::Primary
-            && self.view.owned.is_empty()
-            && clocks.now < self.away + RETURN_PERIOD
-        {
-            // The others may have given it up and minted its slots anew. If one came back here, it
-            // would be granted in by a title that knows nothing of their leases.
-            self.renounce(local, &self.held_while_away.clone());
-        }
-        if self.part == Part::Remnant {
-            self.renounce(local, &self.prepared.clone());
-        }
+        self.renounce_what_is_stale(local);
         if let Some((sender, message)) = self.inbox.pop_front() {
             self.hear(local, sender, message);
             return true;
@@ -315,128 +301,6 @@ impl Authority {
             Message::Report(report) => self.take_report(local, sender, report),
             Message::Page(page) => self.take_page(local, sender, page),
         }
-    }
-
-    /// Another primary says, or once said, that it holds these.
-    fn note_holder<P: Policy>(&mut self, local: &mut Local<'_, P>, theirs: &Slots) {
-        match self.part {
-            Part::Primary => {
-                self.retitle(local, &(theirs & &self.unseen), |_| Title::SEEN);
-                self.asking
-                    .contest(local.clocks.now, &(theirs & &self.held));
-            }
-            // It was a failover after all, and that is the heir.
-            Part::Remnant if self.held.overlaps(theirs) => {
-                self.renounce(local, &(theirs & &self.held))
-            }
-            _ => {}
-        }
-    }
-
-    fn announce<P: Policy>(&mut self, local: &mut Local<'_, P>) {
-        let now = local.clocks.now;
-        let span = (local.engine.longest_recent_lease()).max(local.engine.time_to_last_end(now));
-        let message = Message::Announce {
-            held: self.held.clone(),
-            span,
-            reading: local.engine.token_reading(now),
-        };
-        self.outbox.send(None, &message);
-        (self.announce_due, self.announced_span) = (now + ANNOUNCE_PERIOD, span);
-    }
-
-    /// The one place where a primary's titles change.
-    fn retitle<P: Policy>(
-        &mut self,
-        local: &mut Local<'_, P>,
-        slots: &Slots,
-        new: impl Fn(Title) -> Title,
-    ) {
-        if slots.is_empty() {
-            return;
-        }
-        self.held_while_away -= slots;
-        for set in [&mut self.held, &mut self.prepared, &mut self.unseen] {
-            *set -= slots;
-        }
-        let ledger = local.engine.ledger();
-        for slot in slots.iter() {
-            let title = new(ledger.title(slot));
-            debug_assert!(ledger.title(slot) < title, "a title falls");
-            ledger.set_title(slot, title);
-            self.index(slot, title);
-        }
-        if self.part == Part::Primary {
-            self.outbox.await_storage(ledger.disk.request());
-            let reading = local.engine.token_reading(local.clocks.now);
-            let record = local.engine.node_record(local.clocks, reading, slots);
-            self.outbox.replicate(Output::Node(record));
-            local.engine.wake_all();
-        }
-        self.reopen();
-        self.update_wishes(local.clocks.now);
-    }
-
-    fn index(&mut self, slot: u16, title: Title) {
-        match title.stage {
-            Stage::Held => self.held.insert(slot),
-            Stage::Prepared => self.prepared.insert(slot),
-            _ if title.keeps_locks() => self.unseen.insert(slot),
-            _ if self.part == Part::Primary => self.untidy.insert(slot),
-            _ => {}
-        }
-    }
-
-    fn reopen(&mut self) {
-        self.open = &self.held - &self.outbox.unstored_slots();
-        for offer in &self.offers {
-            self.open -= &offer.slots;
-        }
-    }
-
-    /// Drops titles that nobody has taken over. Whoever next takes the slots waits their leases out.
-    fn renounce<P: Policy>(&mut self, local: &mut Local<'_, P>, slots: &Slots) {
-        if !slots.is_empty() {
-            self.let_go(local, slots, |old| Title::new(Stage::Elsewhere, old.number));
-        }
-    }
-
-    fn let_go<P: Policy>(
-        &mut self,
-        local: &mut Local<'_, P>,
-        slots: &Slots,
-        new: impl Fn(Title) -> Title,
-    ) {
-        local.engine.orphan_leases(local.clocks.now);
-        self.withdraw_offers(slots);
-        self.retitle(local, slots, new);
-    }
-
-    /// Drops a few locks of slots that have left. They must be gone before such a slot returns, or a
-    /// grant that was released elsewhere would be trusted again.
-    fn tidy<P: Policy>(&mut self, local: &mut Local<'_, P>) -> bool {
-        let (slots, from) = match self.tidying.take() {
-            Some(walk) => walk,
-            None if self.untidy.is_empty() => return false,
-            None => (std::mem::take(&mut self.untidy), Position::default()),
-        };
-        let (keys, next) = local.engine.walk(from, &slots);
-        for key in keys {
-            local.engine.forget(local.clocks.now, key.as_key());
-            let record = local.engine.lock_record(local.clocks, key.as_key());
-            self.outbox.replicate(Output::Lock(key, record));
-        }
-        self.tidying = next.map(|next| (slots, next));
-        true
-    }
-
-    /// Those of the slots that have no stray locks here.
-    fn tidy_among(&self, slots: &Slots) -> Slots {
-        let mut tidy = slots - &self.untidy;
-        if let Some((walked, _)) = &self.tidying {
-            tidy -= walked;
-        }
-        tidy
     }
 
     pub(crate) fn outbox(&mut self) -> &mut Outbox {

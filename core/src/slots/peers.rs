@@ -1,8 +1,10 @@
-//! How long leases may run whose node cannot be asked.
+//! What primaries announce: their slots, and how long their leases may run once they cannot be asked.
 
 use std::collections::BTreeMap;
 
-use super::{NodeId, View};
+use super::{Authority, Local, Message, NodeId, Part, Slots, Title, View};
+use crate::bounds::ANNOUNCE_PERIOD;
+use crate::policy::Policy;
 use crate::recovery::Ledger;
 use crate::{Instant, Millis, Token};
 
@@ -37,5 +39,35 @@ impl Peers {
 
     pub fn highest_reading(&self) -> Token {
         self.highest_reading
+    }
+}
+
+impl Authority {
+    pub(super) fn announce<P: Policy>(&mut self, local: &mut Local<'_, P>) {
+        let now = local.clocks.now;
+        let span = (local.engine.longest_recent_lease()).max(local.engine.time_to_last_end(now));
+        let message = Message::Announce {
+            held: self.held.clone(),
+            span,
+            reading: local.engine.token_reading(now),
+        };
+        self.outbox.send(None, &message);
+        (self.announce_due, self.announced_span) = (now + ANNOUNCE_PERIOD, span);
+    }
+
+    /// Another primary says, or once said, that it holds these.
+    pub(super) fn note_holder<P: Policy>(&mut self, local: &mut Local<'_, P>, theirs: &Slots) {
+        match self.part {
+            Part::Primary => {
+                self.retitle(local, &(theirs & &self.unseen), |_| Title::SEEN);
+                self.asking
+                    .contest(local.clocks.now, &(theirs & &self.held));
+            }
+            // It was a failover after all, and that is the heir.
+            Part::Remnant if self.held.overlaps(theirs) => {
+                self.renounce(local, &(theirs & &self.held))
+            }
+            _ => {}
+        }
     }
 }

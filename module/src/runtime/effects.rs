@@ -150,7 +150,7 @@ impl Outside for Effects<'_> {
             return;
         };
         if change.hold().lease.is_mirrored {
-            mirror::update(self.ctx, self.now, name, change);
+            mirror::update(self.ctx, self.now, name, change, !self.is_unheard);
         }
         if let Some(event) = event_for(change) {
             self.ctx.notify(event, name);

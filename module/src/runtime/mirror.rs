@@ -7,7 +7,12 @@ use crate::ffi::{Content, Ctx, Str, Target};
 
 /// Brings the key up to date with a change to a mirrored lease. Another's key is never touched.
 #[cold]
-pub fn update(ctx: Ctx<'_>, now: Instant, name: Str<'_>, change: Change<'_>) {
+pub fn update(ctx: Ctx<'_>, now: Instant, name: Str<'_>, change: Change<'_>, is_heard: bool) {
+    let replicate = |command, words: &[&[u8]]| {
+        if is_heard {
+            ctx.replicate_words(Target::Both, command, words);
+        }
+    };
     let Hold { owner, lease } = change.hold();
     let is_wanted = match (change, ctx.compare_key(name, owner.0)) {
         (_, Content::Other | Content::Marker) => return,
@@ -23,13 +28,13 @@ pub fn update(ctx: Ctx<'_>, now: Instant, name: Str<'_>, change: Change<'_>) {
     };
     if !is_wanted {
         ctx.delete_key(name);
-        return ctx.replicate_words(Target::Both, c"DEL", &[name.bytes()]);
+        return replicate(c"DEL", &[name.bytes()]);
     }
     let expires_ms = (with_wall(now).wall_us + lease.deadline.micros_since(now)).div_ceil(1000);
     ctx.set_string(name, owner.0, expires_ms);
     let expires = expires_ms.to_string();
     let words = [name.bytes(), owner.0, b"PXAT", expires.as_bytes()];
-    ctx.replicate_words(Target::Both, c"SET", &words);
+    replicate(c"SET", &words);
 }
 
 fn is_routed_here(ctx: Ctx<'_>, name: Str<'_>) -> bool {
