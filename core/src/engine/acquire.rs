@@ -212,7 +212,15 @@ impl<P: Policy> Engine<P> {
             .filter_map(|hashed| self.trusted_lease_of(now, hashed, request.owner))
             .collect();
         let Some(first) = held.iter().min_by_key(|lease| lease.deadline) else {
-            return Ok(None);
+            // A new grant would replace its doubted one, on which it may still rely for longer.
+            let would_replace = |hashed| {
+                self.live_lease(now, hashed, request.owner).is_some()
+                    && self.has_room(now, hashed, request.limit)
+            };
+            return match hashed_keys.iter().any(would_replace) {
+                true => Err(Refusal::Overlap),
+                false => Ok(None),
+            };
         };
         if held.len() < hashed_keys.len() || held.iter().any(|lease| lease.token != first.token) {
             return Err(Refusal::Overlap);

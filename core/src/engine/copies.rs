@@ -25,11 +25,10 @@ impl<P: Policy> Engine<P> {
     /// name that is held throughout is given once.
     pub fn walk(&self, from: Position, slots: &Slots) -> (Vec<KeyBuf>, Option<Position>) {
         let mut keys = Vec::new();
-        let next = self.table.walk(from, WALK_WORK, |key, lock| {
-            if !slots.contains(slot_of(key.name)) {
-                return 1 + key.name.len() / 64;
-            }
-            keys.push(key.into());
+        let is_wanted = |name: &[u8]| slots.contains(slot_of(name));
+        let next = self.table.walk(from, WALK_WORK, is_wanted, |db, lock| {
+            let name = lock.name();
+            keys.push(Key { db, name }.into());
             COPY_WORK * lock.load().count
         });
         (keys, next)

@@ -47,13 +47,16 @@ impl<P: Policy> Engine<P> {
         pattern: &Pattern,
     ) -> (Vec<Lock<'_>>, Option<Cursor>) {
         let mut locks = Vec::new();
-        let next = self
-            .table
-            .scan(db, cursor, count.clamp(1, PAGE_LOCKS), |lock| {
+        let next = self.table.scan(
+            (db, cursor),
+            count.clamp(1, PAGE_LOCKS),
+            |_| true,
+            |lock| {
                 let mut steps = 0;
                 locks.extend(pattern.matches(lock.name(), &mut steps).then_some(lock));
                 1 + steps / MATCH_STEPS_PER_LOCK
-            });
+            },
+        );
         (locks, next)
     }
 }

@@ -211,7 +211,7 @@ impl<P: Policy, R> Node<P, R> {
             self.engine
                 .observe_token(now, Token(reading.0 + Millis(2).micros()));
         }
-        self.records_due = [now, now + CLOCK_SKEW + CLOCK_SKEW + CLOCK_SKEW];
+        self.records_due = [now, now + Millis(2 * CLOCK_SKEW.0 + 1)];
     }
 
     pub fn send_record_soon(&mut self) {

@@ -11,7 +11,6 @@ mod singles;
 
 use std::cell::Cell;
 use std::hash::BuildHasher;
-use std::ops::ControlFlow;
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -271,18 +270,10 @@ impl Table {
         &'a self,
         Position(db, cursor): Position,
         work: usize,
-        mut visit: impl FnMut(Key<'a>, Lock<'a>) -> usize,
+        is_wanted: impl Fn(&[u8]) -> bool,
+        mut visit: impl FnMut(Db, Lock<'a>) -> usize,
     ) -> Option<Position> {
-        let name_and_visit = |lock: Lock<'a>| {
-            visit(
-                Key {
-                    db,
-                    name: lock.name(),
-                },
-                lock,
-            )
-        };
-        if let Some(cursor) = self.scan(db, cursor, work, name_and_visit) {
+        if let Some(cursor) = self.scan((db, cursor), work, is_wanted, |lock| visit(db, lock)) {
             return Some(Position(db, cursor));
         }
         let mut later = self.keyspaces.iter().zip(0..).skip(db.0 as usize + 1);
@@ -290,13 +281,13 @@ impl Table {
         Some(Position(Db(next), Cursor::default()))
     }
 
-    /// Visits one database's locks until about `work` is done, by what `visit` says of each. Over a
+    /// Visits one database's wanted locks until about `work` is done, by what `visit` says of each. Over a
     /// whole scan, a lock that is held throughout is visited once. `None` is the end.
     pub fn scan<'a>(
         &'a self,
-        db: Db,
-        Cursor(mut cursor): Cursor,
+        (db, Cursor(mut cursor)): (Db, Cursor),
         mut work: usize,
+        is_wanted: impl Fn(&[u8]) -> bool,
         mut visit: impl FnMut(Lock<'a>) -> usize,
     ) -> Option<Cursor> {
         let segments = &self.keyspaces.get(db.0 as usize)?.0;
@@ -304,13 +295,12 @@ impl Table {
             if work == 0 {
                 return Some(Cursor(cursor));
             }
-            let next = segment.scan(cursor as u32, &self.hasher, |lock| {
-                work = work.saturating_sub(visit(lock));
-                match work {
-                    0 => ControlFlow::Break(()),
-                    _ => ControlFlow::Continue(()),
-                }
-            });
+            let next = segment.scan(
+                (cursor as u32, &mut work),
+                &self.hasher,
+                &is_wanted,
+                &mut visit,
+            );
             cursor += next - cursor % POSITIONS;
         }
         None

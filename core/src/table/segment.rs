@@ -2,7 +2,6 @@
 //! indexed holders until it is free.
 
 use std::hash::BuildHasher;
-use std::ops::ControlFlow;
 
 use hashbrown::HashTable;
 
@@ -27,41 +26,48 @@ impl Segment {
         self.singles.iter().map(Lock::Single).chain(several)
     }
 
-    /// Visits the locks in order from a position on, until `visit` says that it has had enough, and
-    /// gives the position that follows them.
+    /// Visits the wanted locks in order from a position on, until `work` is done, and gives the
+    /// position that follows them. `visit` says how much a lock was, and one that is passed over is 1.
     ///
     /// A lock's position is its hash's low bits, reversed. So each bucket has one stretch of
     /// positions, which a split only divides, and a position means the same however the table changes.
     pub fn scan<'a>(
         &'a self,
-        from: u32,
+        (from, work): (u32, &mut usize),
         hasher: &impl BuildHasher,
-        mut visit: impl FnMut(Lock<'a>) -> ControlFlow<()>,
+        is_wanted: impl Fn(&[u8]) -> bool,
+        mut visit: impl FnMut(Lock<'a>) -> usize,
     ) -> u64 {
-        let if_ahead = |lock: Lock<'a>| {
+        let place = |lock: Lock<'a>, work: &mut usize| {
+            if !is_wanted(lock.name()) {
+                *work = work.saturating_sub(1 + lock.name().len() / 64);
+                return None;
+            }
             let position = (hasher.hash_one(lock.name()) as u32).reverse_bits();
             (from <= position).then_some((u64::from(position), lock))
         };
         let several = self.several.iter().map(|holders| Lock::Several(holders));
         let unbucketed = self.singles.newest().map(Lock::Single).chain(several);
-        let mut unbucketed: Vec<_> = unbucketed.filter_map(if_ahead).collect();
-        let mut end = u64::from(from);
-        while end < POSITIONS {
+        let mut unbucketed: Vec<_> = unbucketed.filter_map(|lock| place(lock, work)).collect();
+        let (mut end, mut stretch) = (u64::from(from), Vec::new());
+        loop {
             let (bucket, bits) = self.singles.bucket_at((end as u32).reverse_bits().into());
             end = (end + 1).next_multiple_of(POSITIONS >> bits);
-            let mut stretch: Vec<_> = (bucket.map(Lock::Single).filter_map(if_ahead))
-                .chain(unbucketed.extract_if(.., |(position, _)| *position < end))
-                .collect();
+            stretch.clear();
+            stretch.extend(bucket.filter_map(|lock| place(Lock::Single(lock), work)));
+            stretch.extend(unbucketed.extract_if(.., |(position, _)| *position < end));
             stretch.sort_unstable_by_key(|(position, _)| *position);
             // A cursor cannot part locks that share a position.
             for alike in stretch.chunk_by(|a, b| a.0 == b.0) {
-                let breaks = alike.iter().filter(|(_, lock)| visit(*lock).is_break());
-                if breaks.count() > 0 {
+                *work = work.saturating_sub(alike.iter().map(|(_, lock)| visit(*lock)).sum());
+                if *work == 0 {
                     return alike[0].0 + 1;
                 }
             }
+            if end == POSITIONS || *work == 0 {
+                return end;
+            }
         }
-        end
     }
 
     /// Reports the names that have a lease to end, and gives a time before which no lease ends.

@@ -19,8 +19,9 @@ use crate::{Flaw, Random};
 const START: u64 = 1_800_000_000_000_000;
 const ADDRESSES: [&str; NODES] = ["0", "1", "2", "3", "4", "5"];
 const TICKS_WITH_FAULTS: usize = 150;
-/// From the last fault until every name must open: a lease, a restart, and a few reads of a stamp.
-const REOPENING: Millis = Millis(LONGEST_TTL.0 + 2_000 + 3 * CLOCK_SKEW.0);
+/// From the last fault until every name must open: a lease, a restart, a few reads of a stamp, and
+/// the time that a rebooted replica takes to see that it has caught up.
+const REOPENING: Millis = Millis(LONGEST_TTL.0 + 2_000 + 4 * CLOCK_SKEW.0);
 
 struct Message {
     due: u64,
@@ -201,7 +202,9 @@ impl World {
                 self.trace(format_args!("node {} is not clean", server.me));
                 return Err(Violation::Leftover);
             }
-            self.tick(900)?;
+            [900, 5, 5]
+                .into_iter()
+                .try_for_each(|span_ms| self.tick(span_ms))?;
         }
         Ok(())
     }
