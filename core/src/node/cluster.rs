@@ -73,6 +73,9 @@ impl Cluster {
     }
 
     pub fn step<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks) -> bool {
+        if !self.is_demotion_unseen {
+            self.authority.announce_if_due(engine, clocks.now);
+        }
         let has_view = !self.wants_view(clocks.now);
         let remnant = self.remnant.as_mut();
         has_view
@@ -179,9 +182,11 @@ impl<P: Policy, R> Node<P, R> {
             |Cluster {
                  authority, remnant, ..
              }| {
-                let in_remnant = remnant.as_ref().map_or(0, |it| it.authority.held().len());
+                let in_remnant = remnant
+                    .as_ref()
+                    .map_or(0, |it| it.authority.answers_for().len());
                 (
-                    authority.held().len() + in_remnant,
+                    authority.answers_for().len() + in_remnant,
                     authority.awaited().len(),
                 )
             },

@@ -77,8 +77,10 @@ impl Authority {
                 .find(|offer| offer.number == title.number && offer.slots.contains(slot))
             {
                 Some(offer) => {
-                    let given = Title::new(Stage::Given, offer.number);
-                    self.let_go(local, &offer.slots.clone(), |_| given);
+                    let (given, slots) =
+                        (Title::new(Stage::Given, offer.number), offer.slots.clone());
+                    self.let_go(local, &slots, |_| given);
+                    self.outbox.keep_closed(&slots);
                 }
                 None if self.may_give() => refused.push(title.number),
                 None => {}

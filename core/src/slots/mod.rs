@@ -37,8 +37,7 @@ pub use self::title::{Stage, Title, Titles};
 use self::vacancy::Poll;
 pub use self::view::{NodeId, Peer, View};
 use crate::bounds::{
-    ABSENCE, ANNOUNCE_PERIOD, CLOCK_SKEW, HANDOVER_PATIENCE, QUEUED_MESSAGES, VIEW_PAUSE_PER_NODE,
-    VIEW_PERIOD,
+    ABSENCE, ANNOUNCE_PERIOD, CLOCK_SKEW, QUEUED_MESSAGES, VIEW_PAUSE_PER_NODE, VIEW_PERIOD,
 };
 use crate::policy::Policy;
 use crate::recovery::SyncId;
@@ -183,8 +182,11 @@ impl Authority {
         slots
     }
 
-    pub(crate) fn held(&self) -> &Slots {
-        &self.held
+    /// Those that it holds, and those that it has yet to report as given.
+    pub(crate) fn answers_for(&self) -> Slots {
+        let mut slots = self.outbox.unstored_slots();
+        slots |= &self.held;
+        slots
     }
 
     /// Slots whose commands come here, and must be refused for now.
@@ -202,7 +204,7 @@ impl Authority {
     }
 
     fn has_fresh_view(&self, now: Instant) -> bool {
-        now < self.viewed + self.view_period() + HANDOVER_PATIENCE
+        now <= self.viewed + self.view_period() + ABSENCE
     }
 
     fn view_period(&self) -> Millis {
@@ -212,7 +214,7 @@ impl Authority {
     pub(crate) fn see<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks, view: View) {
         let now = clocks.now;
         self.peers.see(now, &view, engine.ledger());
-        if !view.is_up || self.viewed + self.view_period() + ABSENCE < now {
+        if !view.is_up || !self.has_fresh_view(now) {
             (self.away, self.held_while_away) = (now, self.held.clone());
         }
         (self.view, self.viewed) = (view, now);
@@ -220,6 +222,7 @@ impl Authority {
         if self.part != Part::Primary {
             return;
         }
+        self.poll.see(&self.view);
         self.withdraw_offers(&self.view.settled());
         self.update_wishes(now);
         let longer = self.announced_span.0.saturating_add(ANNOUNCE_PERIOD.0);
@@ -266,9 +269,6 @@ impl Authority {
         }
         if self.part != Part::Primary {
             return false;
-        }
-        if self.announce_due <= clocks.now {
-            self.announce(local);
         }
         self.go_on_taking(local);
         self.tidy(local)

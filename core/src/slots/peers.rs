@@ -6,7 +6,7 @@ use super::{Authority, Local, Message, NodeId, Part, Slots, Title, View};
 use crate::bounds::ANNOUNCE_PERIOD;
 use crate::policy::Policy;
 use crate::recovery::Ledger;
-use crate::{Instant, Millis, Token};
+use crate::{Engine, Instant, Millis, Token};
 
 #[derive(Clone, Default)]
 pub struct Peers {
@@ -43,13 +43,18 @@ impl Peers {
 }
 
 impl Authority {
-    pub(super) fn announce<P: Policy>(&mut self, local: &mut Local<'_, P>) {
-        let now = local.clocks.now;
-        let span = (local.engine.longest_recent_lease()).max(local.engine.time_to_last_end(now));
+    /// It needs no view. A node that granted and kept silent would pass for one without the module.
+    pub(crate) fn announce_if_due<P: Policy>(&mut self, engine: &Engine<P>, now: Instant) {
+        if self.part != Part::Primary || now < self.announce_due {
+            return;
+        }
+        let span = engine
+            .longest_recent_lease()
+            .max(engine.time_to_last_end(now));
         let message = Message::Announce {
             held: self.held.clone(),
             span,
-            reading: local.engine.token_reading(now),
+            reading: engine.token_reading(now),
         };
         self.outbox.send(None, &message);
         (self.announce_due, self.announced_span) = (now + ANNOUNCE_PERIOD, span);

@@ -35,6 +35,12 @@ impl Slots {
         }
     }
 
+    pub fn remove(&mut self, slot: u16) {
+        if let Some(byte) = self.0.get_mut(usize::from(slot / 8)) {
+            *byte &= !(1 << (slot % 8));
+        }
+    }
+
     #[inline]
     pub fn contains(&self, slot: u16) -> bool {
         (self.0.get(usize::from(slot / 8))).is_some_and(|byte| byte >> (slot % 8) & 1 == 1)

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use super::message::Report;
-use super::{Authority, Local, NodeId, Slots, Stage, Title};
+use super::{Authority, Local, NodeId, Slots, Stage, Title, View};
 use crate::bounds::FIRST_POLL_PATIENCE;
 use crate::policy::Policy;
 use crate::{Clocks, Engine, Instant, Token};
@@ -22,9 +22,17 @@ pub(super) struct Poll {
     reports: BTreeMap<NodeId, Report>,
     /// The slots that the last poll found vacant, each with its highest number.
     found_vacant: BTreeMap<u16, u64>,
+    /// What this primary owned when it first saw other nodes. Any other slot may have come from one.
+    first_owned: Option<Slots>,
 }
 
 impl Poll {
+    pub fn see(&mut self, view: &View) {
+        if !view.peers.is_empty() {
+            self.first_owned.get_or_insert_with(|| view.owned.clone());
+        }
+    }
+
     pub fn keep_only(&mut self, sought: &Slots) {
         self.slots = &self.slots & sought;
         self.found_vacant.retain(|&slot, _| sought.contains(slot));
@@ -72,7 +80,14 @@ impl Authority {
         if !has_all && !has_waited {
             return;
         }
-        let polled = std::mem::take(&mut self.poll.slots);
+        // But a silent primary may be paused, and still have the locks of a slot that has moved here.
+        let is_primary_silent = self
+            .silent_nodes()
+            .any(|node| self.view.peers[node].is_primary);
+        let mut polled = std::mem::take(&mut self.poll.slots);
+        if let Some(first_owned) = self.poll.first_owned.as_ref().filter(|_| is_primary_silent) {
+            polled = &polled & first_owned;
+        }
         let candidates = self.tidy_among(&(&polled - &self.arriving()));
         let vacant: BTreeMap<_, _> = (candidates.iter())
             .filter_map(|slot| {

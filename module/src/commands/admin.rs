@@ -160,7 +160,7 @@ fn slot_findings(module: &Module) -> Option<String> {
     if module.is_view_unreadable() {
         return Some(
             "The server refuses the module's CLUSTER NODES, so no slot can move to or from here. Do not rename \
-             CLUSTER. Valkey 9.1 also does this after a script has named keys of two slots, until it restarts."
+             CLUSTER. Valkey 9.1 also does this after a script has named keys of two slots: restart it."
                 .into(),
         );
     }

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use fencepost_core::node::{NodeRecord, Standing};
 use fencepost_core::record::{self, Writer};
 use fencepost_core::recovery::{Evidence, Ledger};
-use fencepost_core::slots::{Slots, slot_of};
+use fencepost_core::slots::{Slots, Stage, slot_of};
 use fencepost_core::{Clocks, Db, Key, KeyBuf, bounds};
 
 pub use self::file::RecoveryFile;
@@ -28,7 +28,8 @@ pub struct Persistence {
     load: Load,
     markers: Markers,
     databases: u32,
-    has_rdb_preamble: bool,
+    /// `None` if the setting cannot be read.
+    has_rdb_preamble: Option<bool>,
     /// In the child that rewrites an AOF, until it has written the state.
     is_rewriting: bool,
 }
@@ -60,7 +61,7 @@ impl Persistence {
             databases: (0..bounds::DATABASES)
                 .take_while(|&db| ctx.select(Db(db)))
                 .count() as u32,
-            has_rdb_preamble: false,
+            has_rdb_preamble: None,
             is_rewriting: false,
         };
         Ok((this, ledger))
@@ -79,9 +80,9 @@ impl Persistence {
     }
 
     pub fn read_settings(&mut self, ctx: Ctx<'_>) {
-        self.has_rdb_preamble = ctx
-            .setting("aof-use-rdb-preamble")
-            .is_some_and(|it| it == "yes");
+        if let Some(value) = ctx.setting("aof-use-rdb-preamble") {
+            self.has_rdb_preamble = Some(value == "yes");
+        }
     }
 
     /// Says whether it replaces the data from now on.
@@ -158,29 +159,34 @@ impl Persistence {
 
     /// A rewrite with no RDB preamble asks modules only about their keys. So the child makes one for
     /// itself, which is written as the whole state and never reaches the server.
-    pub fn begin_rewrite(&mut self, ctx: Ctx<'_>) {
-        if self.has_rdb_preamble || !ctx.select(Db(0)) {
+    pub fn begin_rewrite(&mut self, ctx: Ctx<'_>, ledger: &Ledger) {
+        if self.has_rdb_preamble == Some(true) || !ctx.select(Db(0)) {
             return;
         }
         // In a cluster one in each slot, since a rewrite passes over slots that are moving atomically.
-        let mut left = if ctx.flags().in_cluster() {
-            bounds::SLOTS
+        // But a preamble would keep them, and Redis takes a key in another's slot for a move.
+        let mut unmarked = Slots::all();
+        if ctx.flags().in_cluster() && self.has_rdb_preamble.is_none() {
+            let is_held = |slot: &u16| ledger.title(*slot).stage == Stage::Held;
+            unmarked = unmarked.iter().filter(is_held).collect();
+        }
+        let count = if ctx.flags().in_cluster() {
+            unmarked.len()
         } else {
             1
         };
-        let (mut marked, mut names) = (
-            Slots::default(),
-            (0_u64..).map(|index| format!("fencepost:{index}")),
-        );
-        while left > 0
-            && let Some(name) = names.find(|name| !marked.contains(slot_of(name.as_bytes())))
-        {
-            let key = ctx.string(name.as_bytes());
-            if !ctx.has_key(key.as_str()) {
-                ctx.set_marker(key.as_str());
-                marked.insert(slot_of(name.as_bytes()));
-                left -= 1;
+        let names = (0_u64..).map(|index| format!("fencepost:{index}"));
+        let marked = names.filter(|name| {
+            let slot = slot_of(name.as_bytes());
+            let is_free =
+                unmarked.contains(slot) && !ctx.has_key(ctx.string(name.as_bytes()).as_str());
+            if is_free {
+                unmarked.remove(slot);
             }
+            is_free
+        });
+        for name in marked.take(count) {
+            ctx.set_marker(ctx.string(name.as_bytes()).as_str());
         }
         self.is_rewriting = true;
     }

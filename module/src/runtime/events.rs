@@ -42,7 +42,11 @@ impl Module {
             }
             Event::Forked => self.replication.expect_listener(),
             Event::RewritingAof if self.node.standing() == Standing::Uninstalling => return,
-            Event::RewritingAof => return self.persistence.begin_rewrite(ctx),
+            Event::RewritingAof => {
+                return self
+                    .persistence
+                    .begin_rewrite(ctx, self.node.engine.ledger());
+            }
             Event::LoadStarted { from_primary } => {
                 // A demoted primary may have locks to hand over, which the load would wipe out.
                 self.refresh_view(ctx);
