@@ -37,8 +37,8 @@ pub enum Answer<'a> {
 pub enum Change<'a> {
     Granted(Hold<'a>),
     Renewed(Hold<'a>),
-    /// Unchanged, but its owner is told its time again. A restart or a lagging link lengthens a lease
-    /// on one node alone, and an heir that knew only the shorter would grant the name too soon.
+    /// No longer, but its owner is told its time again. A restart or a lagging link lengthens a lease
+    /// on one node alone, and an heir or a snapshot that had the shorter would free the name too soon.
     Restated(Hold<'a>),
     /// The lease ended, and this closed one keeps everybody out for a while.
     Closed(Hold<'a>, Ending),

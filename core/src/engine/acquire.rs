@@ -228,8 +228,9 @@ impl<P: Policy> Engine<P> {
         if first.limit != request.limit {
             return Err(Refusal::OtherLimit(first.limit));
         }
-        for (hashed, &lease) in hashed_keys.iter().zip(&held) {
-            let owner = request.owner;
+        for (hashed, &old) in hashed_keys.iter().zip(&held) {
+            let (owner, lease) = (request.owner, old.until(old.deadline));
+            self.replace_lease(hashed, Hold { owner, lease: old }, lease);
             out.changed(hashed.key, Change::Restated(Hold { owner, lease }));
         }
         let reopens = held.iter().map(Lease::reopens).fold(now, Instant::max);

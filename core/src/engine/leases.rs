@@ -57,12 +57,12 @@ impl<P: Policy> Engine<P> {
         for (hashed, &old) in hashed_keys.iter().zip(&leases) {
             let lease = old.until(deadline.max(old.deadline));
             (least, reopens) = (least.min(lease.deadline), reopens.max(lease.reopens()));
-            if old.deadline < deadline {
-                self.replace_lease(hashed, Hold { owner, lease: old }, lease);
-                out.changed(hashed.key, Change::Renewed(Hold { owner, lease }));
-            } else {
-                out.changed(hashed.key, Change::Restated(Hold { owner, lease: old }));
-            }
+            self.replace_lease(hashed, Hold { owner, lease: old }, lease);
+            let change = match old.deadline < deadline {
+                true => Change::Renewed,
+                false => Change::Restated,
+            };
+            out.changed(hashed.key, change(Hold { owner, lease }));
         }
         Ok(Grant {
             token,

@@ -207,6 +207,10 @@ impl World {
         if !self.is_serving(primary) || self.topology.follows[heir] != Some(primary) {
             return;
         }
+        // Nothing waits for a replica's disk, so until then a power loss is not covered.
+        if !self.servers[heir].has_synced() {
+            return;
+        }
         let (online, time) = (self.online_replicas(primary), self.time);
         let server = &mut self.servers[primary];
         let (now, head) = (server.clocks(time).now, server.log.len());

@@ -56,18 +56,15 @@ fn locks_are_exclusive_fenced_and_open_again() {
 
 #[test]
 fn the_auditor_catches_each_flaw() {
-    use Violation::{FallingToken, Overlap};
-    for (flaw, evidence) in [
-        (Flaw::NoConfirmation, Overlap),
-        (Flaw::NoRecovery, Overlap),
-        (Flaw::TrustsRedisWithSlots, Overlap),
-        (Flaw::DiskLies, Overlap),
-        (Flaw::ClocksFarApart, FallingToken),
-        (Flaw::TwoPrimaries, Overlap),
+    for flaw in [
+        Flaw::NoConfirmation,
+        Flaw::NoRecovery,
+        Flaw::TrustsRedisWithSlots,
+        Flaw::DiskLies,
+        Flaw::ClocksFarApart,
+        Flaw::TwoPrimaries,
     ] {
-        let shows = |&seed: &u64| World::new(seed, Some(flaw), false).run() == Err(evidence);
-        let seed = (0..20_000).find(shows);
-        println!("{flaw:?}: {evidence:?} with seed {seed:?}");
-        assert!(seed.is_some(), "{flaw:?} went unnoticed");
+        let overlaps = |seed| World::new(seed, Some(flaw), false).run() == Err(Violation::Overlap);
+        assert!((0..20_000).any(overlaps), "{flaw:?} went unnoticed");
     }
 }

@@ -124,6 +124,11 @@ impl Server {
         self.is_running(time) && self.up_at <= time
     }
 
+    pub fn has_synced(&mut self) -> bool {
+        let wants_sync = |node: &mut Node<_, _>| node.engine.ledger().disk.wants_sync();
+        self.being_synced.is_none() && !self.node.as_mut().is_some_and(wants_sync)
+    }
+
     pub fn is_primary(&self) -> bool {
         (self.node.as_ref()).is_some_and(|node| node.standing() == Standing::Primary)
     }
