@@ -170,3 +170,29 @@ fn every_lock_survives_reshard_fix_rebalance_and_del_node() {
         assert_all_held(&cluster);
     });
 }
+
+#[test]
+fn a_paused_primary_goes_on_announcing_and_hands_over_afterwards() {
+    each_flavor(|flavor| {
+        let (cluster, spare) = cluster_with_spare(flavor);
+        let (source, target) = (&cluster.nodes[0], &cluster.nodes[spare]);
+        let holds = Holds::take(source, "{b}");
+        source.ok("CLIENT PAUSE 600000 WRITE");
+        let goal = module_messages_sent(source) + 6;
+        eventually("it announces twice", || {
+            module_messages_sent(source) >= goal
+        });
+        let assign = format!(
+            "CLUSTER SETSLOT {} NODE {}",
+            source.slot("{b}"),
+            target.id()
+        );
+        source.begin_move(source.slot("{b}"), target);
+        target.ok(&assign);
+        target.call("LOCK.ACQUIRE {b}job bob").error("TRYAGAIN");
+        source.ok("CLIENT UNPAUSE");
+        source.ok(&assign);
+        cluster.settle();
+        holds.assert_carry_on(target);
+    });
+}

@@ -72,10 +72,14 @@ impl Cluster {
         }
     }
 
-    pub fn step<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks) -> bool {
+    fn announce_if_due<P: Policy>(&mut self, engine: &Engine<P>, now: Instant) {
         if !self.is_demotion_unseen {
-            self.authority.announce_if_due(engine, clocks.now);
+            self.authority.announce_if_due(engine, now);
         }
+    }
+
+    pub fn step<P: Policy>(&mut self, engine: &mut Engine<P>, clocks: Clocks) -> bool {
+        self.announce_if_due(engine, clocks.now);
         let has_view = !self.wants_view(clocks.now);
         let remnant = self.remnant.as_mut();
         has_view
@@ -137,6 +141,13 @@ impl<P: Policy, R> Node<P, R> {
     pub fn see(&mut self, clocks: Clocks, view: View) {
         if let Some(cluster) = &mut self.cluster {
             cluster.see(&mut self.engine, clocks, view);
+        }
+    }
+
+    /// In place of a [step](Self::step), while the server cannot replicate. It puts out no record.
+    pub fn announce_if_due(&mut self, now: Instant) {
+        if let Some(cluster) = &mut self.cluster {
+            cluster.announce_if_due(&self.engine, now);
         }
     }
 

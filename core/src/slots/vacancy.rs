@@ -22,13 +22,13 @@ pub(super) struct Poll {
     reports: BTreeMap<NodeId, Report>,
     /// The slots that the last poll found vacant, each with its highest number.
     found_vacant: BTreeMap<u16, u64>,
-    /// What this primary owned when it first saw other nodes. Any other slot may have come from one.
+    /// What this primary owned when it first saw its cluster up. Any other slot may have come from one.
     first_owned: Option<Slots>,
 }
 
 impl Poll {
     pub fn see(&mut self, view: &View) {
-        if !view.peers.is_empty() {
+        if view.is_up && !view.peers.is_empty() {
             self.first_owned.get_or_insert_with(|| view.owned.clone());
         }
     }

@@ -170,7 +170,10 @@ fn slot_findings(module: &Module) -> Option<String> {
         .collect();
     let cause = match silent.is_empty() {
         true => "the shard that has them, or a disk or a replica here, has not finished".into(),
-        false => format!("these nodes have not answered: {}", silent.join(", ")),
+        false => format!(
+            "these nodes have not answered, or lack the module: {}",
+            silent.join(", ")
+        ),
     };
     (awaited > 0).then(|| format!(
         "Commands in {awaited} slots get TRYAGAIN until their locks are handed over, and {cause}. If a node is \

@@ -230,6 +230,8 @@ impl Module {
         }
         if self.node.standing() == Standing::Primary && !may_replicate(ctx) {
             self.background.node_rests_until = now + RETRY;
+            self.node.announce_if_due(now);
+            self.replication.carry_out(ctx, &mut self.node);
             return false;
         }
         let had_holdbacks = self.node.engine.has_holdbacks();
