@@ -177,6 +177,7 @@ fn a_paused_primary_goes_on_announcing_and_hands_over_afterwards() {
         let (cluster, spare) = cluster_with_spare(flavor);
         let (source, target) = (&cluster.nodes[0], &cluster.nodes[spare]);
         let holds = Holds::take(source, "{b}");
+        source.begin_move(source.slot("{b}"), target);
         source.ok("CLIENT PAUSE 600000 WRITE");
         let goal = module_messages_sent(source) + 6;
         eventually("it announces twice", || {
@@ -187,7 +188,6 @@ fn a_paused_primary_goes_on_announcing_and_hands_over_afterwards() {
             source.slot("{b}"),
             target.id()
         );
-        source.begin_move(source.slot("{b}"), target);
         target.ok(&assign);
         target.call("LOCK.ACQUIRE {b}job bob").error("TRYAGAIN");
         source.ok("CLIENT UNPAUSE");
