@@ -61,6 +61,7 @@ fn a_child_that_outlives_a_killed_server_does_not_keep_the_next_from_starting() 
     each_flavor(|flavor| {
         let mut server = Server::start(flavor);
         let holds = Holds::take(&server, "");
+        server.ok("SET data 1");
         server.ok("CONFIG SET rdb-key-save-delay 20000000");
         server.ok("BGSAVE");
         let child = wait_for("the child has closed its ports and is saving", || {
