@@ -118,11 +118,11 @@ impl Evidence {
         }
         // A damaged title is a lost one, and the other shards are asked about its slot.
         let title = |slot| match Title::from_word(field(word::title(slot))?) {
-            // This page may have reached the disk without those that account for the copy.
-            Title {
-                stage: Stage::Prepared,
-                number,
-            } if !is_current => Some((slot as u16, Title::new(Stage::Elsewhere, number))),
+            // This page may have reached the disk without those that account for the copy. It falls to
+            // the lowest title, which on a replica cannot outrank what its primary sends next.
+            title if title.stage == Stage::Prepared && !is_current => {
+                Some((slot as u16, Title::SEEN))
+            }
             title => Some((slot as u16, title)),
         };
         let token_floor = match is_current {
