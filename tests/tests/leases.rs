@@ -77,6 +77,8 @@ fn renewal_extends_and_never_shortens() {
 #[test]
 fn a_renewed_lease_outlives_its_first_deadline() {
     each_server(|_, mut client| {
+        // A script cannot wait for the sync that the first long lease needs.
+        client.take("first alice");
         // A script does both steps at once, so a slow machine cannot lose the short lease.
         let script = "local token = redis.call('LOCK.ACQUIRE', KEYS[1], 'alice', 'TTL', 1000)[1]
                       redis.call('LOCK.RENEW', KEYS[1], 'alice', token, 'TTL', 600000)
